@@ -1,0 +1,1 @@
+"""Track when embedding ids were last seen, and learn which to evict."""

@@ -1,0 +1,1 @@
+"""The state machine and its parts. Nothing here does I/O, reads a clock or draws a random number."""

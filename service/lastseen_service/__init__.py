@@ -1,0 +1,1 @@
+"""The gateway, the worker, their stores and the command line."""
