@@ -1,0 +1,243 @@
+"""The Numba kernels of the CPU index.
+
+The map is an array of buckets, each one cache line of 16 uint32s: 15 entries and a count of the ids that found
+the bucket full and went on to the next. An entry is 0, or row + 1 in its low bits (`mask`) under a fingerprint
+of the hash. One vector compare searches a bucket, the fingerprint spares nearly every needless visit to a record,
+and the count lets removal leave no tombstone.
+
+An id therefore costs two cache misses: its bucket, then its record. Each loop runs as a pipeline to hide both,
+fetching the bucket of an id 2 * AHEAD places on and the record of one AHEAD places on.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from lastseen_core.index.base import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, TABLE_MASK
+from lastseen_core.index.intrinsics import LANES, inline, kernel, lanes_within, lowest_bit, mix, prefetch
+from lastseen_core.units import INT64_MIN
+
+ENTRIES = LANES - 1
+AHEAD = 24
+
+_ENTRY_BITS = (1 << ENTRIES) - 1
+_u = np.uint64  # an unsigned index spares Numba's test for negative ones
+
+
+@inline
+def _hash(seed: int, table: int, id_: int) -> Any:
+    return np.int64(mix(_u(id_) ^ mix(seed + table)))
+
+
+@inline
+def _home(buckets: Any, hashed: int) -> Any:
+    return np.int64(((_u(hashed) >> _u(32)) * _u(len(buckets) // LANES)) >> _u(32)) * LANES
+
+
+@inline
+def _next(buckets: Any, bucket: int) -> int:
+    return bucket + LANES if bucket + LANES < len(buckets) else 0
+
+
+@inline
+def _matches(buckets: Any, mask: int, bucket: int, hashed: int) -> Any:
+    return lanes_within(buckets, bucket, (hashed & ~mask) + 1, mask) & _ENTRY_BITS
+
+
+@inline
+def _row(buckets: Any, mask: int, place: int) -> Any:
+    return (np.int64(buckets[_u(place)]) & mask) - 1
+
+
+@inline
+def _holds(records: Any, row: int, table: int, id_: int) -> Any:
+    return records[_u(row), ID] == id_ and records[_u(row), META] & (LIVE | TABLE_MASK) == LIVE | table
+
+
+@inline
+def _locate(buckets: Any, mask: int, records: Any, hashed: int, table: int, id_: int) -> Any:
+    """The place of an id's entry, or -1."""
+    bucket = _home(buckets, hashed)
+    for _ in range(len(buckets) // LANES):
+        matches = _matches(buckets, mask, bucket, hashed)
+        while matches:
+            place = bucket + lowest_bit(matches)
+            if _holds(records, _row(buckets, mask, place), table, id_):
+                return place
+            matches &= matches - 1
+        if buckets[_u(bucket + ENTRIES)] == 0:
+            break
+        bucket = _next(buckets, bucket)
+    return -1
+
+
+@inline
+def _enter(buckets: Any, mask: int, hashed: int, row: int) -> None:
+    bucket = _home(buckets, hashed)
+    while True:
+        empty = lanes_within(buckets, bucket, 0, 1) & _ENTRY_BITS
+        if empty:
+            buckets[_u(bucket + lowest_bit(empty))] = (hashed & ~mask) | (row + 1)
+            return
+        buckets[_u(bucket + ENTRIES)] += 1
+        bucket = _next(buckets, bucket)
+
+
+@inline
+def _look_ahead(buckets: Any, mask: int, records: Any, hashes: Any, rows: Any, at: int) -> None:
+    """Start fetching for the ids after `at`, and leave in `rows` the likely row of one of them, or -1."""
+    if at + 2 * AHEAD < len(hashes):
+        prefetch(buckets, _home(buckets, hashes[_u(at + 2 * AHEAD)]))
+    if at + AHEAD < len(hashes):
+        hashed = hashes[_u(at + AHEAD)]
+        bucket = _home(buckets, hashed)
+        matches = _matches(buckets, mask, bucket, hashed)
+        row = -1
+        if matches:
+            row = _row(buckets, mask, bucket + lowest_bit(matches))
+            prefetch(records, row * records.shape[1])
+            prefetch(records, row * records.shape[1] + META)
+        elif buckets[_u(bucket + ENTRIES)]:
+            prefetch(buckets, bucket + LANES)
+        rows[_u(at + AHEAD)] = row
+
+
+@inline
+def _resolve(buckets: Any, mask: int, records: Any, hashed: int, likely: int, table: int, id_: int) -> Any:
+    if likely >= 0 and _holds(records, likely, table, id_):
+        return likely
+    place = _locate(buckets, mask, records, hashed, table, id_)
+    return _row(buckets, mask, place) if place >= 0 else -1
+
+
+@kernel
+def hash_keys(seed: int, tables: Any, offsets: Any, ids: Any, hashes: Any) -> None:
+    for run in range(len(tables)):
+        table = tables[run]
+        for at in range(_u(offsets[run]), _u(offsets[run + 1])):
+            hashes[at] = _hash(seed, table, ids[at])
+
+
+@kernel
+def find(buckets: Any, mask: int, records: Any, tables: Any, offsets: Any, ids: Any, hashes: Any, rows: Any) -> None:
+    for at in range(-AHEAD, 0):
+        _look_ahead(buckets, mask, records, hashes, rows, at)
+    for run in range(len(tables)):
+        for at in range(offsets[run], offsets[run + 1]):
+            _look_ahead(buckets, mask, records, hashes, rows, at)
+            rows[_u(at)] = _resolve(buckets, mask, records, hashes[_u(at)], rows[_u(at)], tables[run], ids[_u(at)])
+
+
+@kernel
+def merge(
+    buckets: Any,
+    mask: int,
+    records: Any,
+    top: int,
+    limit: int,
+    free: Any,
+    sizes: Any,
+    tables: Any,
+    offsets: Any,
+    ids: Any,
+    hashes: Any,
+    timestamps: Any,
+    counts: Any,
+    count: int,
+    rows: Any,
+    start: int,
+) -> tuple[int, int, int]:
+    """Merge from `start` until the end, or until a new id finds no row below `limit`.
+
+    Empty `timestamps` or `counts` stand for none. Returns where it stopped, the new top and the free rows left.
+    """
+    spare = len(free)
+    for at in range(start - AHEAD, start):
+        _look_ahead(buckets, mask, records, hashes, rows, at)
+    for run in range(len(tables)):
+        table = tables[run]
+        for at in range(max(offsets[run], start), offsets[run + 1]):
+            _look_ahead(buckets, mask, records, hashes, rows, at)
+            row = _resolve(buckets, mask, records, hashes[_u(at)], rows[_u(at)], table, ids[_u(at)])
+            if row < 0:
+                if spare:
+                    spare -= 1
+                    row = free[spare]
+                    prefetch(records, free[max(spare - AHEAD, 0)] * records.shape[1])
+                elif top < limit:
+                    row = top
+                    top += 1
+                else:
+                    return at, top, spare
+                _enter(buckets, mask, hashes[_u(at)], row)
+                records[_u(row), records.shape[1] - 1] = 0
+                records[_u(row), ID] = ids[_u(at)]
+                records[_u(row), LAST_SEEN] = INT64_MIN
+                records[_u(row), META] = LIVE | table
+                sizes[_u(table)] += 1
+            rows[_u(at)] = row
+            if len(timestamps):
+                records[_u(row), LAST_SEEN] = max(records[_u(row), LAST_SEEN], timestamps[_u(at)])
+            records[_u(row), META] += (counts[_u(at)] if len(counts) else count) << COUNT_SHIFT
+    return len(ids), top, spare
+
+
+@inline
+def _hash_row(seed: int, records: Any, row: int) -> Any:
+    return _hash(seed, records[_u(row), META] & TABLE_MASK, records[_u(row), ID])
+
+
+@kernel
+def rebuild(seed: int, buckets: Any, mask: int, records: Any) -> None:
+    """Enter every live record into empty buckets."""
+    hashes = np.empty(64, np.int64)
+    for row in range(-32, len(records)):
+        if row + 32 < len(records):
+            hashes[(row + 32) & 63] = _hash_row(seed, records, row + 32)
+            prefetch(buckets, _home(buckets, hashes[(row + 32) & 63]))
+        if row >= 0 and records[_u(row), META]:
+            _enter(buckets, mask, hashes[row & 63], row)
+
+
+@kernel
+def unmap(seed: int, buckets: Any, mask: int, records: Any, rows: Any) -> None:
+    for at in range(len(rows)):
+        if at + 2 * AHEAD < len(rows):
+            prefetch(records, rows[at + 2 * AHEAD] * records.shape[1])
+            prefetch(buckets, _home(buckets, _hash_row(seed, records, rows[at + AHEAD])))
+        row = rows[at]
+        hashed = _hash_row(seed, records, row)
+        place = _locate(buckets, mask, records, hashed, records[row, META] & TABLE_MASK, records[row, ID])
+        buckets[place] = 0
+        bucket = _home(buckets, hashed)
+        while bucket != place - place % LANES:
+            buckets[bucket + ENTRIES] -= 1
+            bucket = _next(buckets, bucket)
+
+
+@kernel
+def older(records: Any, cutoffs: Any, rows: Any) -> int:
+    found = 0
+    for row in range(_u(len(records))):
+        rows[_u(found)] = row
+        found += records[row, LAST_SEEN] < cutoffs[_u(records[row, META] & TABLE_MASK)]
+    return found
+
+
+@kernel
+def histogram(records: Any, edges: Any, counts: Any) -> None:
+    """A block at a time, so that comparing with each edge compiles to vector instructions."""
+    times, cells = np.empty(512, np.int64), np.empty(512, np.int64)
+    lanes = np.zeros((4, counts.size), np.int64)  # neighbours often share a cell; apart, they need not wait
+    for first in range(0, len(records), len(times)):
+        block = records[first : first + len(times)]
+        size = _u(len(block))
+        for at in range(size):
+            times[at] = block[at, LAST_SEEN]
+            cells[at] = (block[at, META] & TABLE_MASK) * counts.shape[1]
+        for edge in edges:
+            for at in range(size):
+                cells[at] += times[at] > edge
+        for at in range(size):
+            lanes[at & _u(3), _u(cells[at])] += block[at, META] != 0
+    counts.reshape(-1)[:] = lanes[0] + lanes[1] + lanes[2] + lanes[3]

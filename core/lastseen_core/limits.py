@@ -1,0 +1,15 @@
+"""The stated limits. docs/operations.md lists them for users."""
+
+MAX_BINARY_BODY = 64 << 20
+MAX_JSON_BODY = 16 << 20
+MAX_TABLES = 4096
+MAX_KEYS = 4 * MAX_TABLES
+MAX_NAME = 200
+MAX_SETTINGS_BYTES = 2 << 20
+MAX_BUCKETS = 255
+MAX_PARTITIONS = 256
+MAX_PINS = 1 << 20
+MAX_COUNT = (1 << 40) - 1
+MAX_PRODUCERS = 65_536
+MAX_ROUNDS = 1024
+MAX_ROUND_IDS = 1 << 24

@@ -1,0 +1,13 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+console = Console(highlight=False)
+
+Model = Annotated[str, typer.Option(help="The model's name.", show_default=False)]
+Url = Annotated[str | None, typer.Option(help="The service. Else LASTSEEN_URL, else http://127.0.0.1:8470.")]
+Token = Annotated[str | None, typer.Option(help="A bearer token. Else LASTSEEN_TOKEN.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
