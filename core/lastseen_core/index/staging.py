@@ -1,0 +1,70 @@
+"""Copies between the host and an index's device, which on CUDA overlap with the kernels.
+
+Each direction has its own stream. Pinned buffers come from torch's caching host allocator, which hands one out again
+only when the copy that used it has ended. `record_stream` gives device memory the same protection.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[np.int64]
+
+with warnings.catch_warnings():  # torch says once per process that an array is read-only; spend that here
+    warnings.simplefilter("ignore")
+    torch.from_numpy(np.frombuffer(bytes(8), np.int64))
+
+
+class Stager:
+    def __init__(self, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        if self.device.type == "cuda":
+            self._inward, self._outward = torch.cuda.Stream(self.device), torch.cuda.Stream(self.device)
+
+    def upload(self, columns: list[list[Array]]) -> list[Tensor]:
+        """Join each column's arrays into one tensor on the device. It may share their memory, so only read it."""
+        if self.device.type != "cuda":
+            return [torch.from_numpy(_joined(column)) for column in columns]
+        compute = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self._inward):
+            tensors = [_pinned(column).to(self.device, non_blocking=True) for column in columns]
+        compute.wait_stream(self._inward)
+        for tensor in tensors:
+            tensor.record_stream(compute)
+        return tensors
+
+    def download(self, tensors: list[Tensor]) -> Callable[[], list[Array]]:
+        """Start copying out tensors that nothing will write to again. Any thread may call the result to wait."""
+        if self.device.type != "cuda":
+            return lambda: [tensor.numpy() for tensor in tensors]
+        self._outward.wait_stream(torch.cuda.current_stream(self.device))
+        copies = []
+        with torch.cuda.stream(self._outward):
+            for tensor in tensors:
+                tensor.record_stream(self._outward)
+                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+                copies.append(copy.copy_(tensor, non_blocking=True))
+        done = self._outward.record_event(torch.cuda.Event(blocking=True))
+
+        def wait() -> list[Array]:
+            done.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+
+def _joined(column: list[Array]) -> Array:
+    if len(column) == 1:
+        return np.require(column[0], np.int64, ["C", "A"])
+    return np.concatenate(column) if column else np.empty(0, np.int64)
+
+
+def _pinned(column: list[Array]) -> Tensor:
+    buffer = torch.empty(sum(map(len, column)), dtype=torch.int64, device="cpu", pin_memory=True)
+    if column:
+        np.concatenate(column, out=buffer.numpy())
+    return buffer
