@@ -1,0 +1,88 @@
+"""`lastseen advise` against plain pandas on one Parquet log: python -m benchmarks.advise [--rows N]
+
+Each runs as a process of its own, timed from start to exit, and the answers must be equal. pandas runs twice: for stale
+ids and returns alone, which is the sort-and-groupby that people write, and for the peak rows too, as `advise` gives.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from lastseen_core.recommend import default_ttls
+
+DAYS = 90
+TTLS = default_ttls("s", DAYS * 86_400 - 1)
+
+
+def write_log(path: str, rows: int) -> None:
+    """Random 64-bit ids, one for each ten rows, drawn Zipf 1.05; times in seconds, in no order."""
+    import numpy as np
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    random = np.random.default_rng(0)
+    ids = random.integers(-(2**63), 2**63, max(rows // 10, 1))
+    shares = np.cumsum(np.arange(1, len(ids) + 1) ** -1.05)
+    with pq.ParquetWriter(path, pa.schema({"item": pa.int64(), "time": pa.int64()})) as writer:
+        for start in range(0, rows, 1 << 20):
+            count = min(1 << 20, rows - start)
+            items = ids[np.searchsorted(shares, random.random(count) * shares[-1])]
+            writer.write(pa.table({"item": items, "time": 1_700_000_000 + random.integers(0, DAYS * 86_400, count)}))
+
+
+def with_pandas(path: str, *, peaks: bool) -> None:
+    import numpy as np
+    import pandas as pd
+
+    log = pd.read_parquet(path).sort_values("time")
+    times = log.groupby("item", sort=False)["time"]
+    gaps, ages = times.diff(), log["time"].max() - times.max()
+    outcomes = [{"ttl": ttl, "stale": int((ages > ttl).sum()), "returns": int((gaps > ttl).sum())} for ttl in TTLS]
+    if peaks:
+        stamps, before, after = log["time"].to_numpy(), gaps.to_numpy(), -times.diff(-1).to_numpy()
+        for outcome, ttl in zip(outcomes, TTLS, strict=True):
+            births, deaths = stamps[~(before <= ttl)], stamps[~(after <= ttl)]
+            outcome["peak_rows"] = int((np.arange(1, len(births) + 1) - np.searchsorted(deaths, births - ttl)).max())
+    print(json.dumps({"tables": {"item": {"events": len(log), "distinct": len(ages), "ttls": outcomes}}}))
+
+
+def run(code: str, *arguments: str) -> tuple[str, float, int]:
+    """Output, seconds and peak resident bytes."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {code}")
+    return output, time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=50_000_000)
+    rows = parser.parse_args().rows
+    with tempfile.TemporaryDirectory() as folder:
+        path = str(Path(folder) / "log.parquet")
+        run(f"from benchmarks.advise import write_log; write_log({path!r}, {rows})")
+        options = ["--time", "time", "--id", "item", "--json", *(f"--ttl={ttl}" for ttl in TTLS)]
+        output, ours, memory = run("from lastseen_service.cli import main; main()", "advise", path, *options)
+        answer = json.loads(output)["tables"]["item"]
+        print(f"{rows:,} rows, {answer['distinct']:,} ids, {len(TTLS)} TTLs, {os.cpu_count()} cores")
+        print(f"{'lastseen advise':<34}{ours:7.1f} s{memory / 2**20:8,.0f} MiB")
+        for name, peaks in (("pandas, stale and returns only", False), ("pandas, with peak rows", True)):
+            output, seconds, memory = run(f"from benchmarks.advise import *; with_pandas({path!r}, peaks={peaks})")
+            theirs = json.loads(output)["tables"]["item"]
+            same = [{key: outcome[key] for key in theirs["ttls"][0]} for outcome in answer["ttls"]]
+            if theirs != {"events": answer["events"], "distinct": answer["distinct"], "ttls": same}:
+                sys.exit(f"the answers differ:\n{answer}\n{theirs}")
+            print(f"{name:<34}{seconds:7.1f} s{memory / 2**20:8,.0f} MiB   advise is {seconds / ours:.1f}x as fast")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""`lastseen advise`: what each TTL would have done to a log."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from lastseen_core.errors import InvalidInput
+from lastseen_core.recommend import DEFAULT_BUDGET
+from lastseen_core.units import parse_duration
+from lastseen_service.cli.log_options import (
+    Files,
+    IdColumns,
+    SkipBadRows,
+    TimeColumn,
+    TimeFormat,
+    note_skipped,
+    progress_bars,
+)
+from lastseen_service.cli.options import AsJson, console
+
+if TYPE_CHECKING:
+    from lastseen_service.logs.advice import Advice
+
+
+def advise(
+    files: Files,
+    time: TimeColumn,
+    ids: IdColumns,
+    ttl: Annotated[
+        list[str] | None, typer.Option(help="A TTL to try, such as 30d. May be repeated. Else 10m to 365d.")
+    ] = None,
+    unit: Annotated[str, typer.Option(help="The unit of numeric times and of the answer: s, ms, us, ns, step.")] = "s",
+    time_format: TimeFormat = None,
+    dim: Annotated[int, typer.Option(min=1, max=1 << 20, help="Float32 weights in a row, for the memory.")] = 64,
+    budget: Annotated[
+        str, typer.Option(help="The share of sightings that may find their row evicted, as 1% or 0.01.")
+    ] = f"{DEFAULT_BUDGET:.0%}",
+    skip_bad_rows: SkipBadRows = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained HTML report.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each TTL would have done to a log, and recommend one. Needs no server."""
+    from lastseen_service.logs import advice, report
+    from lastseen_service.logs.reader import Log
+
+    log = Log(files, time=time, ids=ids, unit=unit, time_format=time_format, skip_bad_rows=skip_bad_rows)
+    ttls = [parse_duration(text, unit, "--ttl") for text in ttl or []]
+    share = _parse_budget(budget)
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        raise InvalidInput(f"--html is {str(html)!r}; it must name a file in a folder that exists")
+    if html and html.exists() and any(map(html.samefile, log.paths)):
+        raise InvalidInput(f"--html is {str(html)!r}, which is the log itself; give the report another name")
+    with progress_bars("Reading", "Measuring") as (reading, measuring):
+        result = advice.advise(log, ttls=ttls, dim=dim, budget=share, reading=reading, measuring=measuring)
+    note_skipped(log.skipped)
+    if as_json:
+        print(json.dumps(asdict(result)))
+    else:
+        _show(result)
+    if html:
+        try:
+            html.write_text(report.page(result, [path.name for path in log.paths]), "utf-8", "replace")
+        except OSError as error:
+            raise InvalidInput(f"--html {str(html)!r} cannot be written: {error.strerror}") from None
+
+
+def _parse_budget(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise InvalidInput(f"--budget is {text!r}; it is a share of sightings, such as 1% or 0.01") from None
+
+
+def _show(advice: "Advice") -> None:
+    from lastseen_service.logs import wording
+
+    for name, table in advice.tables.items():
+        console.print(Text.assemble((wording.title(name), "bold"), ": ", wording.summary(advice, table)))
+        if table.events:
+            grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+            for heading in wording.headings(advice):
+                grid.add_column(heading, justify="right", overflow="fold")
+            for row in wording.rows(advice, table):
+                grid.add_row(*row.cells, style={"recommended": "bold green", "unjudged": "dim"}.get(row.kind))
+            console.print(grid)
+            console.print(Text(wording.verdict(advice, table), "bold"))
+            if footnote := wording.footnote(table):
+                console.print(Text(footnote, "dim"))
+        console.print()

@@ -1,0 +1,1 @@
+"""Interaction logs: reading them, and working out from one which TTL to use."""

@@ -1,0 +1,212 @@
+"""What each TTL would have done to a log.
+
+Everything follows from the gaps between an id's sightings in time order. The log is spilled to disk in buckets by id,
+and each bucket is sorted on its own, which suits the cache. A bucket that is too large for memory, as a very hot id
+makes it, is taken in slices of time, with each id's last sighting carried from one slice into the next.
+"""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from tempfile import gettempdir
+
+import numpy as np
+import pyarrow as pa
+
+from lastseen_core.errors import InvalidInput, LastseenError, TooLarge
+from lastseen_core.recommend import DEFAULT_BUDGET, Verdict, check_budget, default_ttls, recommend
+from lastseen_core.units import INT64_MAX, INT64_MIN
+from lastseen_service.logs.columns import Ints
+from lastseen_service.logs.peak import Marks, Ranks, peaks
+from lastseen_service.logs.reader import Log, Progress
+from lastseen_service.logs.spill import Scratch, Spill
+
+MOST_TTLS = 100
+BYTES_PER_WEIGHT = 4
+
+_PART_ROWS = 1 << 18
+_SLICE_ROWS = 1 << 21
+_THREADS = min(os.cpu_count() or 1, 4)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ttl: int
+    stale: int
+    returns: int
+    peak_rows: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class TableAdvice:
+    events: int
+    distinct: int
+    empty_ids: int
+    span: int  # From the table's first sighting to its last.
+    verdict: Verdict
+    recommended_ttl: int | None
+    ttls: list[Outcome]
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Its fields are those of `lastseen advise --json`."""
+
+    unit: str
+    start: int
+    now: int
+    dim: int
+    budget: float
+    bad_rows: int
+    tables: dict[str, TableAdvice]
+
+
+def advise(
+    log: Log,
+    *,
+    ttls: Sequence[int] | None = None,
+    dim: int = 64,
+    budget: float = DEFAULT_BUDGET,
+    reading: Progress = lambda share: None,
+    measuring: Progress = lambda share: None,
+) -> Advice:
+    check_budget(budget)
+    if ttls and len(set(ttls)) > MOST_TTLS:
+        raise TooLarge(f"{len(set(ttls))} TTLs were given; the limit is {MOST_TTLS}")
+    try:
+        with closing(Scratch()) as scratch, ThreadPoolExecutor(_THREADS) as pool:
+            spills = {table: Spill(scratch) for table in log.tables}
+            ends = _spill(log, spills, pool, reading)
+            start, now = min(first for first, _ in ends.values()), max(last for _, last in ends.values())
+            if now - start >= 2**62:
+                raise InvalidInput(f"the times run from {start} to {now}, over 2^62 apart; check the time column")
+            ladder = sorted(set(ttls or default_ttls(log.unit, now - start)))
+            tables = {}
+            for index, (table, spill) in enumerate(spills.items()):
+                gaps = _Gaps(spill, ladder, start, now)
+                with closing(gaps.scratch):
+                    for share in gaps.measure(pool):
+                        measuring((index + share) / len(spills))
+                    outcomes = gaps.outcomes(dim)
+                first, last = ends.get(table, (0, 0))
+                returns = [outcome.returns for outcome in outcomes]
+                choice = recommend(ladder, returns, events=gaps.events, span=last - first, budget=budget)
+                empty = log.skipped.empty_ids[table]
+                tables[table] = TableAdvice(gaps.events, gaps.distinct, empty, last - first, *choice, outcomes)
+    except OSError as error:
+        raise LastseenError(
+            f"cannot keep working files in {gettempdir()} ({error.strerror}); "
+            "set TMPDIR to a disk with 34 bytes free for each sighting"
+        ) from None
+    return Advice(log.unit, start, now, dim, budget, log.skipped.bad_rows, tables)
+
+
+def _spill(
+    log: Log, spills: dict[str, Spill], pool: ThreadPoolExecutor, progress: Progress
+) -> dict[str, tuple[int, int]]:
+    """Returns each table's first and last time."""
+    ends: dict[str, tuple[int, int]] = {}
+    writes: deque[Future[None]] = deque()
+    for chunk in log.chunks(progress):
+        first, last = ends.get(chunk.table, (INT64_MAX, INT64_MIN))
+        ends[chunk.table] = min(first, int(chunk.times.min())), max(last, int(chunk.times.max()))
+        writes.append(pool.submit(spills[chunk.table].add, chunk.ids, chunk.times))
+        if len(writes) > 2 * _THREADS:
+            writes.popleft().result()
+    for write in writes:
+        write.result()
+    if not ends:
+        raise log.nothing_found()
+    return ends
+
+
+class _Gaps:
+    """One table's gaps, with times counted from the log's start."""
+
+    def __init__(self, spill: Spill, ttls: list[int], start: int, now: int) -> None:
+        self._spill, self._ttls, self._start, self._span = spill, ttls, start, now - start
+        self._reach = [min(ttl, self._span) for ttl in ttls]  # The same outcomes, and nothing overflows.
+        self._parts = spill.parts(_PART_ROWS)
+        self.events, self.distinct = sum(size for _, size in self._parts), 0
+        self.scratch = Scratch()
+        self._births, self._deaths = (Marks(self.scratch, self._span, len(ttls), self.events) for _ in range(2))
+        self._ages = np.zeros(len(ttls) + 1, np.int64)  # Ids by the rank of their age at the end.
+
+    def measure(self, pool: ThreadPoolExecutor) -> Iterator[float]:
+        """Yields the share done."""
+        for done, ages in enumerate(pool.map(self._measure_part, self._parts), 1):
+            self._ages += ages
+            yield done / len(self._parts)
+        self.distinct = int(self._ages.sum())
+
+    def outcomes(self, dim: int) -> list[Outcome]:
+        return [
+            Outcome(
+                ttl,
+                stale=int(self._ages[rank + 1 :].sum()),
+                returns=int(self._births.before(rank)[-1]) - self.distinct,
+                peak_rows=peak,
+                peak_bytes=peak * dim * BYTES_PER_WEIGHT,
+            )
+            for rank, (ttl, peak) in enumerate(
+                zip(self._ttls, peaks(self._births, self._deaths, self._reach), strict=True)
+            )
+        ]
+
+    def _measure_part(self, part: tuple[range, int]) -> Ints:
+        endless = len(self._ttls)  # The rank of the gap before an id's first sighting, and after its last.
+        carried = np.empty((0, 2), np.int64)
+        for pieces in self._slices(*part):
+            rows = np.concatenate([carried, *pieces])
+            coded = pa.array(np.ascontiguousarray(rows[:, 0])).dictionary_encode()
+            codes, times = _sort(coded.indices.to_numpy().astype(np.int64), rows[:, 1] - self._start, self._span)
+            lasts = np.append(np.flatnonzero(codes[1:] != codes[:-1]), len(codes) - 1)
+            ranks = self._rank(np.diff(times))
+            ranks[lasts[:-1]] = 0
+            gaps = np.flatnonzero(ranks)
+            # Codes follow first appearance, so the carried ids have the lowest.
+            firsts = np.append(0, lasts[:-1] + 1)[len(carried) :]
+            self._births.add(times[firsts], np.full(len(firsts), endless, np.uint8))
+            self._births.add(times[gaps + 1], ranks[gaps])
+            self._deaths.add(times[gaps], ranks[gaps])
+            carried = np.stack([coded.dictionary.to_numpy(), times[lasts] + self._start], axis=1)
+        last_seen = carried[:, 1] - self._start
+        self._deaths.add(last_seen, np.full(len(last_seen), endless, np.uint8))
+        return np.bincount(self._rank(self._span - last_seen), minlength=endless + 1)
+
+    def _rank(self, gaps: Ints) -> Ranks:
+        ranks = np.zeros(len(gaps), np.uint8)
+        for ttl in self._reach:
+            ranks += gaps > ttl
+        return ranks
+
+    def _slices(self, buckets: range, size: int) -> Iterator[list[Ints]]:
+        if size <= _SLICE_ROWS:
+            yield list(self._spill.read(buckets))
+            return
+        stride = max(_SLICE_ROWS // 256, 1)
+        sample = np.sort(np.concatenate([piece[::stride, 1].copy() for piece in self._spill.read(buckets)]))
+        step = max(len(sample) * _SLICE_ROWS // (2 * size), 1)
+        low = self._start
+        for high in np.unique(np.append(sample[step::step], self._start + self._span)).tolist():
+            pieces = [p[(p[:, 1] >= low) & (p[:, 1] <= high)] for p in self._spill.read(buckets)]
+            if any(map(len, pieces)):
+                yield pieces
+            low = high + 1
+
+
+def _sort(codes: Ints, times: Ints, span: int) -> tuple[Ints, Ints]:
+    """By code, then time. Packing both into one integer is several times faster than sorting by two keys."""
+    distinct = None
+    if span.bit_length() + len(codes).bit_length() > 63:
+        distinct, times = np.unique(times, return_inverse=True)
+        span = len(distinct)
+    bits = span.bit_length()
+    packed = codes << bits | times
+    packed.sort()
+    times = packed & ((1 << bits) - 1)
+    return packed >> bits, times if distinct is None else distinct[times]
