@@ -1,14 +1,21 @@
 """The id index, and the choice of kernels for a device."""
 
-from collections.abc import Callable
+import functools
+import logging
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from lastseen_core.errors import InvalidInput
-from lastseen_core.index.base import Index
+from lastseen_core.index.base import META, Index, Keys
 from lastseen_core.index.cpu import CpuIndex
 from lastseen_core.index.plain import PlainIndex
+from lastseen_core.units import INT64_MAX, INT64_MIN
+
+log = logging.getLogger("lastseen.index")
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,76 @@ class Kernels:
 def choose(device: str | torch.device = "auto") -> Kernels:
     """The best kernels for `auto`, `cpu`, `cuda` or `cuda:N`."""
     name = str(device)
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return Kernels(CpuIndex, torch.device("cpu"), CpuIndex.name)
-    if not torch.cuda.is_available():
-        raise InvalidInput(f"device is {name!r}, but torch finds no usable GPU; use cpu or auto")
-    return Kernels(PlainIndex, torch.device(name), PlainIndex.name)
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,9})?", name):
+        raise InvalidInput(f"device is {name!r}, but must be auto, cpu, cuda or cuda:N, where N is a GPU's number")
+    kernels = Kernels(CpuIndex, torch.device("cpu"), CpuIndex.name)
+    if name.startswith("cuda"):
+        kernels = _for_card(_card(name))
+    elif name == "auto" and torch.cuda.is_available():
+        try:
+            kernels = _for_card(_card("cuda"))
+        except InvalidInput as error:
+            log.warning("using the CPU: %s", error)
+    log.info("using the %s kernels on %s", kernels.name, kernels.device)
+    return kernels
+
+
+def interpreted() -> Kernels:
+    """The Triton kernels on the CPU, through Triton's interpreter. They are for tests, and very slow."""
+    from lastseen_core.index.interpreter import InterpretedIndex
+
+    return Kernels(InterpretedIndex, torch.device("cpu"), InterpretedIndex.name)
+
+
+def _card(name: str) -> torch.device:
+    """The GPU of this name, once it has run something."""
+    cards = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not cards:
+        raise InvalidInput(
+            f"device is {name!r}, but torch {torch.__version__} finds no usable GPU; "
+            "check the driver and that torch is a CUDA build, or use cpu"
+        )
+    try:
+        number = torch.cuda.current_device() if name == "cuda" else int(name.removeprefix("cuda:"))
+        if number >= cards:
+            raise InvalidInput(f"device is {name!r}, but the last GPU here is cuda:{cards - 1}; use one up to that")
+        card = torch.device("cuda", number)
+        torch.ones(1, device=card).item()
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise InvalidInput(f"device is {name!r}, but torch cannot run on it ({reason}); use another or cpu") from error
+    return card
+
+
+@functools.cache
+def _for_card(card: torch.device) -> Kernels:
+    """Triton if it gives plain torch's answers on this card, or else plain torch."""
+    try:
+        from lastseen_core.index.gpu import TritonIndex
+
+        if all(map(torch.equal, _answers(TritonIndex(card, width=4)), _answers(PlainIndex(card, width=4)))):
+            return Kernels(TritonIndex, card, TritonIndex.name)
+        reason = "their answers differ from plain torch's"
+    except Exception as error:  # no Triton, no C compiler for its launcher, a card that it does not support...
+        reason = f"{type(error).__name__}: {error}"
+    log.warning("the Triton kernels failed their check on %s, so the slower torch ones will run: %s", card, reason)
+    return Kernels(PlainIndex, card, PlainIndex.name)
+
+
+def _answers(index: Index) -> Iterator[Tensor]:
+    """Run every kernel, with blocks that contend for the same new ids, and give what does not depend on row order."""
+    length = 1 << (17 if index.device.type == "cuda" else 10)
+    at = torch.arange(length, device=index.device)
+    times = (at * 7919 % 1009 - 500) << 40
+    for distinct in (5, length // 8 + 1, length // 2 + 1):
+        ids = at % distinct * 0x1E3779B97F4A7C15
+        ids[:3] = at.new_tensor([INT64_MIN, INT64_MAX, -1])
+        keys = Keys(at.new_tensor([2, 1, 0, 2]), at.new_tensor([0, 99, 99, length // 2, length]), ids)
+        rows = index.merge(keys, times, at % 3)
+        yield index.records[rows]
+        index.merge(keys, None, 1)
+        index.remove(index.older(at.new_tensor([0, INT64_MIN, 499 << 40])))
+        rows = index.find(keys)
+        yield torch.where(rows < 0, rows, index.records[rows, META])
+        yield index.histogram(at.new_tensor([0, 300 << 40]), 3)
+        yield torch.cat([index.sizes, at.new_tensor([len(index), len(index.records)])])
