@@ -39,6 +39,11 @@ def checked_counts(name: str, tensor: object, dimensions: int = 1) -> Tensor:
     return counts if counts.dtype in (torch.int32, torch.int64) else counts.long()
 
 
+def _int64_if_empty(tensor: Tensor) -> Tensor:
+    """`torch.tensor([])` is float32, which an embedding would refuse on the one batch that happens to have no ids."""
+    return tensor.long() if tensor.is_floating_point() and not tensor.numel() else tensor
+
+
 def free_to_read(tensor: Tensor) -> bool:
     """Whether the contents can be read without waiting for a device or breaking a compiled graph."""
     return tensor.is_cpu and not torch.compiler.is_compiling()
@@ -54,7 +59,7 @@ def join(parts: Sequence[Mapping[str, Tensor | None]]) -> dict[str, Tensor]:
         for index, part in enumerate(parts):
             if part.get(name) is None and checked_tensor("values", part["values"]).numel():
                 raise InvalidInput(f"part {index} has no {name}, but others do; give {name} to all parts or to none")
-        # An empty torch.tensor([]) is float32, and torch.cat would promote int64 to match it.
+        # torch.cat promotes dtypes even to match a part that is empty.
         tensors = [tensor for tensor in tensors if tensor.numel()] or tensors[:1]
         dtypes = {tensor.dtype for tensor in tensors}
         if name != "weights" and len(dtypes) > 1 and not dtypes <= {torch.int16, torch.int32, torch.int64}:
@@ -75,10 +80,11 @@ class Rows:
         lengths: Tensor | None,
         offsets: Tensor | None,
     ) -> None:
-        self._tensors = {"values": checked_tensor("values", values)}
-        for name, tensor in (("timestamps", timestamps), ("weights", weights)):
-            if tensor is not None:
-                self._tensors[name] = checked_tensor(name, tensor)
+        self._tensors = {"values": _int64_if_empty(checked_tensor("values", values))}
+        if timestamps is not None:
+            self._tensors["timestamps"] = _int64_if_empty(checked_tensor("timestamps", timestamps))
+        if weights is not None:
+            self._tensors["weights"] = checked_tensor("weights", weights)
         if lengths is not None:
             self._tensors["lengths"] = checked_counts("lengths", lengths)
         if offsets is not None:
