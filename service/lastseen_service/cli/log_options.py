@@ -44,6 +44,8 @@ def progress_bars(*stages: str) -> Iterator[list[Callable[[float], None]]]:
 def note_skipped(skipped: "Skipped") -> None:
     for table, count in (+skipped.empty_ids).items():
         _notes.print(f"Skipped {count:,} empty {'id' if count == 1 else 'ids'} in {table!r}.")
+    if count := skipped.blank_rows:
+        _notes.print(f"Skipped {count:,} {'row' if count == 1 else 'rows'} with no time and no id.")
     if count := skipped.bad_rows:
         first = ", starting with" if count > len(skipped.first_bad_rows) else ""
         _notes.print(f"Skipped {count:,} unreadable {'row' if count == 1 else 'rows'}{first}:")

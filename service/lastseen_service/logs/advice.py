@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from tempfile import gettempdir
 
 import numpy as np
@@ -20,7 +21,7 @@ from lastseen_core.errors import InvalidInput, LastseenError, TooLarge
 from lastseen_core.recommend import DEFAULT_BUDGET, Verdict, check_budget, default_ttls, recommend
 from lastseen_core.units import INT64_MAX, INT64_MIN
 from lastseen_service.logs.columns import Ints
-from lastseen_service.logs.peak import Marks, Ranks, peaks
+from lastseen_service.logs.peak import Marks, Ranks, peak_rows
 from lastseen_service.logs.reader import Log, Progress
 from lastseen_service.logs.spill import Scratch, Spill
 
@@ -91,7 +92,7 @@ def advise(
                 with closing(gaps.scratch):
                     for share in gaps.measure(pool):
                         measuring((index + share) / len(spills))
-                    outcomes = gaps.outcomes(dim)
+                    outcomes = gaps.outcomes(pool, dim)
                 first, last = ends.get(table, (0, 0))
                 returns = [outcome.returns for outcome in outcomes]
                 choice = recommend(ladder, returns, events=gaps.events, span=last - first, budget=budget)
@@ -142,8 +143,10 @@ class _Gaps:
             self._ages += ages
             yield done / len(self._parts)
         self.distinct = int(self._ages.sum())
+        list(pool.map(Marks.finish, (self._births, self._deaths)))
 
-    def outcomes(self, dim: int) -> list[Outcome]:
+    def outcomes(self, pool: ThreadPoolExecutor, dim: int) -> list[Outcome]:
+        peaks = pool.map(partial(peak_rows, self._births, self._deaths), range(len(self._reach)), self._reach)
         return [
             Outcome(
                 ttl,
@@ -152,9 +155,7 @@ class _Gaps:
                 peak_rows=peak,
                 peak_bytes=peak * dim * BYTES_PER_WEIGHT,
             )
-            for rank, (ttl, peak) in enumerate(
-                zip(self._ttls, peaks(self._births, self._deaths, self._reach), strict=True)
-            )
+            for rank, (ttl, peak) in enumerate(zip(self._ttls, peaks, strict=True))
         ]
 
     def _measure_part(self, part: tuple[range, int]) -> Ints:

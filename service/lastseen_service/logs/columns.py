@@ -96,22 +96,26 @@ class Pairs:
     times: Ints
     bare_rows: Ints  # Once for each empty or null list.
     uneven_rows: Ints
+    timeless_rows: Ints  # Where the list of times is empty,
+    timeless_ids: Ints  # and the id beside it.
 
 
 def pair(ids: Cells, times: Cells, row_count: int) -> Pairs:
     """Lists at the same depth run in parallel, and a single value stands for every item of the other's list."""
     rows = id_at = time_at = np.arange(row_count)
-    bare, uneven = [rows[:0]], [rows[:0]]
+    bare, uneven, timeless_rows, timeless_ids = ([rows[:0]] for _ in range(4))
     for id_level, time_level in zip_longest(ids.levels, times.levels):
         counts = time_level[time_at] if id_level is None else id_level[id_at]
-        bare.append(rows[counts == 0])
+        (timeless_rows if id_level is None else bare).append(rows[counts == 0])
+        if id_level is None:
+            timeless_ids.append(id_at[counts == 0])
         if id_level is not None and time_level is not None:
             differs = (counts != time_level[time_at]) & (counts > 0)
             uneven.append(rows[differs])
             counts = np.where(differs, 0, counts)
         rows = np.repeat(rows, counts)
         id_at, time_at = _enter(id_at, id_level, counts), _enter(time_at, time_level, counts)
-    return Pairs(rows, id_at, time_at, np.concatenate(bare), np.concatenate(uneven))
+    return Pairs(rows, id_at, time_at, *map(np.concatenate, (bare, uneven, timeless_rows, timeless_ids)))
 
 
 def _enter(at: Ints, level: Ints | None, counts: Ints) -> Ints:

@@ -1,113 +1,106 @@
-"""The most rows that each TTL keeps at once, exactly, without putting the log in time order.
+"""The most rows that a TTL keeps at once, exactly, in bounded memory.
 
 Under a TTL, a row is born at a sighting whose gap to the id's previous one exceeds it, and dies one TTL after a
 sighting whose gap to the next one does. A gap's *rank* is the number of TTLs that it exceeds, so one list of births
 and one of deaths serve all TTLs. The rows kept at time t are the births up to t less the deaths marked before t - TTL.
 
-Counting both lists in cells of time gives a ceiling for each cell. The cells with the highest ceilings are then read
-back and counted exactly, until no other cell could beat the best so far. One pass is nearly always enough.
+Both lists go to disk in sorted runs, and are counted in cells of time, which gives each cell a ceiling. Stretches of
+cells are then read back and counted exactly, highest ceiling first, until no other could beat the best so far.
 """
 
 import threading
-from collections.abc import Sequence
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lastseen_service.logs.columns import Ints
-from lastseen_service.logs.source import Mask
 from lastseen_service.logs.spill import Scratch
 
 Ranks: TypeAlias = NDArray[np.uint8]
 
-_EVENTS_PER_CELL = 128
+_EVENTS_PER_CELL = 32
 _MOST_COUNTERS = 1 << 22
-_MARKS_PER_PASS = 1 << 21
+_RUN = 1 << 20
+_FENCE = 256  # Of a run's times, one in this many stays in memory.
+_STRETCH = 1 << 17
 
 
 class Marks:
-    """Times from 0 to `span` with their ranks: on disk, and counted by cell."""
+    """Times from 0 to `span`, with their ranks. Threads may add them; after `finish`, threads may read them."""
 
     def __init__(self, scratch: Scratch, span: int, ttl_count: int, events: int) -> None:
         cells = max(min(events // _EVENTS_PER_CELL, _MOST_COUNTERS // (ttl_count + 1)), 1)
         self.shift = (span // cells).bit_length()
         self.cells = (span >> self.shift) + 1
-        self._counts = np.zeros((self.cells, ttl_count + 1), np.int64)
-        self._scratch, self._lock = scratch, threading.Lock()
-        self._pieces: list[tuple[int, int, int]] = []
-        self._loaded = np.empty(0, np.int64), np.empty(0, np.uint8)
+        self._counts = np.zeros((ttl_count + 1, self.cells + 1), np.int64)
+        self._scratch, self._packable, self._lock = scratch, span < 2**55, threading.Lock()
+        self._waiting: list[tuple[Ints, Ranks]] = []
+        self._runs: list[tuple[int, int, int, Ints]] = []  # Offsets of the times and ranks, length, fences.
 
     def add(self, times: Ints, ranks: Ranks) -> None:
-        if not len(times):
-            return
-        slots = (times >> self.shift) * self._counts.shape[1] + ranks
-        self._pieces.append((self._scratch.write(times), self._scratch.write(ranks), len(times)))
         with self._lock:
-            np.add.at(self._counts.reshape(-1), slots, 1)
+            self._waiting.append((times, ranks))
+            if sum(len(times) for times, _ in self._waiting) < _RUN:
+                return
+            full, self._waiting = self._waiting, []
+        self._write(full)
+
+    def finish(self) -> None:
+        if self._waiting:
+            self._write(self._waiting)
+        np.cumsum(self._counts[::-1], axis=0, out=self._counts[::-1])
+        np.cumsum(self._counts, axis=1, out=self._counts)
 
     def before(self, rank: int) -> Ints:
-        """For each cell and the end, how many marks above `rank` come before it. No marks can be added after."""
-        counts: Ints = self._running[rank + 1]
+        """For each cell and the end, how many marks above `rank` come before it."""
+        counts: Ints = self._counts[rank + 1]
         return counts
 
-    @cached_property
-    def _running(self) -> Ints:
-        running = np.zeros((self._counts.shape[1], self.cells + 1), np.int64)
-        running[:, 1:] = self._counts.T
-        del self._counts
-        np.cumsum(running[::-1], axis=0, out=running[::-1])
-        return np.cumsum(running, axis=1, out=running)
-
-    def load(self, cells: Mask) -> None:
-        """Bring the marks in these cells into memory, in place of any loaded before."""
+    def within(self, rank: int, first: int, last: int) -> Ints:
+        """The times of the marks above `rank` in these cells and those between, in order."""
+        ends = np.array([first << self.shift, (min(last + 1, self.cells) << self.shift) - 1])
         found = []
-        for times_at, ranks_at, length in self._pieces:
-            times = self._scratch.read(times_at, length, np.int64)
-            wanted = np.flatnonzero(cells.take(times >> self.shift))
-            found.append((times[wanted], self._scratch.read(ranks_at, length, np.uint8)[wanted]))
-        times, ranks = np.concatenate([t for t, _ in found]), np.concatenate([r for _, r in found])
-        order = np.argsort(times)
-        self._loaded = times[order], ranks[order]
+        for times_at, ranks_at, length, fences in self._runs:
+            start = max(int(fences.searchsorted(ends[0])) - 1, 0) * _FENCE
+            count = min(int(fences.searchsorted(ends[1], "right")) * _FENCE, length) - start
+            times = self._scratch.read(times_at + 8 * start, count, np.int64)
+            inside = slice(times.searchsorted(ends[0]), times.searchsorted(ends[1], "right"))
+            found.append(times[inside].compress(self._scratch.read(ranks_at + start, count, np.uint8)[inside] > rank))
+        return np.sort(np.concatenate(found))
 
-    def up_to(self, rank: int, times: Ints) -> Ints:
-        """How many marks above `rank` are at or before these times, each of which is in a loaded cell or below 0."""
-        marks, cells = self.above(rank), times.clip(0) >> self.shift
-        within = np.searchsorted(marks, times, "right") - np.searchsorted(marks, cells << self.shift)
-        return self.before(rank)[cells] + within
+    def _write(self, pieces: list[tuple[Ints, Ranks]]) -> None:
+        times, ranks = np.concatenate([times for times, _ in pieces]), np.concatenate([ranks for _, ranks in pieces])
+        if self._packable:
+            times <<= 8
+            times |= ranks
+            times.sort()
+            ranks = times.astype(np.uint8)
+            times >>= 8
+        else:
+            order = times.argsort()
+            times, ranks = times[order], ranks[order]
+        run = self._scratch.write(times), self._scratch.write(ranks), len(times), times[::_FENCE].copy()
+        slots = ranks * np.int64(self.cells + 1) + (times >> self.shift) + 1
+        with self._lock:
+            self._runs.append(run)
+            np.add.at(self._counts.reshape(-1), slots, 1)
 
-    def above(self, rank: int) -> Ints:
-        """The loaded marks above `rank`, in order."""
-        return self._loaded[0].compress(self._loaded[1] > rank)
 
-
-def peaks(births: Marks, deaths: Marks, ttls: Sequence[int]) -> list[int]:
-    shift, cells = births.shift, births.cells
-    starts = np.arange(cells) << shift
-    sizes = np.diff(births.before(0)) + 2 * np.diff(deaths.before(0))
-    best = [0] * len(ttls)
-    open_cells = np.ones((len(ttls), cells), bool)
-    while True:
-        picks = {}
-        birth_cells, death_cells = np.zeros(cells, bool), np.zeros(cells + 1, bool)
-        for rank, ttl in enumerate(ttls):
-            born, died = births.before(rank), deaths.before(rank)
-            lagging = (starts - ttl - 1).clip(0) >> shift
-            ceilings = born[1:] - died[lagging]
-            hopeful = np.flatnonzero(open_cells[rank] & (ceilings > best[rank]) & (born[1:] > born[:-1]))
-            if len(hopeful):
-                hopeful = hopeful[np.argsort(-ceilings[hopeful])]
-                affordable = np.searchsorted(np.cumsum(sizes[hopeful]), _MARKS_PER_PASS // len(ttls))
-                picks[rank] = picked = hopeful[: affordable + 1]
-                open_cells[rank, picked] = False
-                birth_cells[picked] = death_cells[lagging[picked]] = death_cells[lagging[picked] + 1] = True
-        if not picks:
-            return best
-        births.load(birth_cells)
-        deaths.load(death_cells)
-        for rank, picked in picks.items():
-            times = births.above(rank)
-            times = times[np.isin(times >> shift, picked)]
-            kept = births.up_to(rank, times) - deaths.up_to(rank, times - ttls[rank] - 1)
-            best[rank] = max(best[rank], int(kept.max()))
+def peak_rows(births: Marks, deaths: Marks, rank: int, ttl: int) -> int:
+    born, died = births.before(rank), deaths.before(rank)
+    # The deaths that fall due during a cell were marked in its lagging cell or the next.
+    lagging = ((np.arange(births.cells) << births.shift) - ttl - 1).clip(0) >> births.shift
+    ceilings = born[1:] - died[lagging]
+    starts = np.flatnonzero(np.diff((births.before(0)[:-1] + deaths.before(0)[lagging]) // _STRETCH, prepend=-1))
+    stretches = zip(np.maximum.reduceat(ceilings, starts), starts, [*starts[1:], births.cells], strict=True)
+    best = int((born[1:] - died[(lagging + 2).clip(max=deaths.cells)]).max())
+    for ceiling, start, stop in sorted(stretches, reverse=True):
+        if ceiling <= best:
+            break
+        first, last = (start + np.flatnonzero(ceilings[start:stop] > best)[[0, -1]]).tolist()
+        times = births.within(rank, first, last)
+        due = deaths.within(rank, int(lagging[first]), int(lagging[last]) + 1).searchsorted(times - ttl)
+        kept = born[first] - died[lagging[first]] + np.arange(1, len(times) + 1) - due
+        best = int(kept.max(initial=best))
+    return best

@@ -44,6 +44,7 @@ class Skipped:
     """What a pass over a log left out."""
 
     empty_ids: Counter[str] = field(default_factory=Counter)
+    blank_rows: int = 0  # With separators or spaces, but no time and no id.
     bad_rows: int = 0
     first_bad_rows: list[str] = field(default_factory=list)
 
@@ -159,10 +160,12 @@ class Log:
                 continue
             pairs = pair(cells, time_cells, batch.rows)
             uneven = f"its lists {table!r} and {self._time!r} differ in length"
+            timeless = f"it has an id in {table!r}, but no time in {self._time!r}"
             live, empty, bad = ~ignored[pairs.rows], ids.empty[pairs.ids], times.bad[pairs.times]
             wrong, good = live & ~empty & bad, live & ~empty & ~bad
             faults = {
                 **dict.fromkeys(pairs.uneven_rows.tolist(), uneven),
+                **dict.fromkeys(pairs.timeless_rows[~ids.empty[pairs.timeless_ids]].tolist(), timeless),
                 **dict(zip(pairs.rows[wrong][::-1].tolist(), pairs.times[wrong][::-1].tolist(), strict=True)),
                 **faults,
             }
@@ -176,6 +179,7 @@ class Log:
                 most = 2 * len(faults) > batch.rows  # Then the remedy is not to skip them.
                 raise _BadRow(message if most else f"{message} (--skip-bad-rows leaves such rows out)")
             self.skipped.first_bad_rows.append(message)
+        self.skipped.blank_rows += len(batch.blank)
         self.skipped.bad_rows += len(faults)
         return result
 

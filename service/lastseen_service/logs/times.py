@@ -41,7 +41,7 @@ class TimeReader:
         if self._format is not None:
             self._need_time_unit("--time-format reads dates")
             try:
-                database.execute(f"SELECT try_strptime('', {literal(self._format)})")
+                database.sql(f"SELECT try_strptime('', {literal(self._format)})").fetchall()
             except duckdb.Error:
                 raise InvalidInput(
                     f"--time-format is {time_format!r}; it takes strptime codes, as in '%d/%m/%Y %H:%M', or 'epoch'"
@@ -175,7 +175,7 @@ class TimeReader:
         return None
 
     def _misfit(self, text: str, value: int) -> str:
-        year = 1970 + value // (TICKS_PER_SECOND[self._unit] * 31_556_952)
+        year = np.datetime64(value // TICKS_PER_SECOND[self._unit], "s").astype("datetime64[Y]")
         if self._format or not re.fullmatch(r"[0-9.,eE+]+", text):
             return f"is in the year {year}, over a day ahead of the wall clock; correct it"
         start = f"is in the year {year} when read as {_UNIT_NAMES[self._unit]}"
