@@ -1,0 +1,70 @@
+"""One table of an id map, as a module and a tracker see it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lastseen._id_map import IdMap
+from lastseen_core.errors import InvalidInput
+from lastseen_core.index.base import Keys
+
+
+def checked_ids(name: str, ids: object) -> Tensor:
+    if not isinstance(ids, Tensor):
+        raise InvalidInput(f"{name} must be a tensor, not {type(ids).__name__}; wrap it in torch.as_tensor")
+    if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+        raise InvalidInput(f"{name} has dtype {ids.dtype}; ids must be integers")
+    return ids.long().contiguous()
+
+
+def checked_size(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
+        raise InvalidInput(f"{name} is {value!r}; it must be an integer of at least {least}")
+    return int(value.__index__())
+
+
+class MappedTable:
+    """Table number `number` of `map`. A shard holds the ids that leave `shard[0]` when divided by `shard[1]`."""
+
+    def __init__(self, id_map: IdMap, number: int = 0, *, first_row: int = 0, shard: tuple[int, int] = (0, 1)) -> None:
+        self.map, self.number, self.first_row, self.shard = id_map, number, first_row, shard
+        self.resets: list[Callable[[Tensor], None]] = []
+        """Each is told the rows that were freed. They are kept here, so that attaching twice misses no optimizer."""
+        self.unreset: Tensor | None = None
+        """The rows that were freed with nobody to tell."""
+
+    @property
+    def name(self) -> str:
+        return self.map.names[self.number]
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.map.names[self.number] = name
+
+    def rows(self, ids: Tensor, *, allocate: bool) -> Tensor:
+        """Rows counted from this shard's first, in the shape of `ids`."""
+        ids = checked_ids("input", ids)
+        return self.map.rows(Keys.of(self.number, ids.view(-1)), allocate=allocate).view(ids.shape)
+
+    def owns(self, ids: Tensor) -> Tensor:
+        rank, ranks = self.shard
+        return (ids % ranks + (ids < 0) * (2**64 % ranks)) % ranks == rank  # TorchRec reads ids as unsigned
+
+    def apply(self, evicted: Tensor | None, admitted: Tensor | None) -> None:
+        if evicted is not None and len(evicted) and len(rows := self.map.release(self.number, evicted)):
+            rows = rows + self.first_row
+            for reset in self.resets:
+                reset(rows)
+            if not self.resets:
+                self.unreset = rows if self.unreset is None else torch.cat([self.unreset, rows]).unique()
+        if admitted is not None and len(admitted):
+            self.map.admit(self.number, admitted[self.owns(admitted)])
+
+    def ids(self) -> Tensor:
+        """The ids that have a row or wait for one, on the CPU."""
+        return torch.cat([self.map.held(self.number)[0], self.map.waiting(self.number)]).cpu()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"resets": []}  # a copy of a module is attached to nothing

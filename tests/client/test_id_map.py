@@ -1,0 +1,85 @@
+import random
+
+import pytest
+import torch
+
+from lastseen import _id_map
+from lastseen._id_map import FALLBACK, NO_ROW, IdMap
+from lastseen_core.index import Kernels
+from lastseen_core.index.base import Keys
+from lastseen_core.index.cpu import CpuIndex
+from lastseen_core.index.plain import PlainIndex
+from tests.client.rounds import ids
+
+POOL = [0, -1, -2, -3, -(2**63), 2**63 - 1, 2**53, 2**53 + 1, *range(1, 8)]
+
+
+class Reference:
+    """One table, in a dict."""
+
+    def __init__(self, capacity):
+        self.capacity, self.rows, self.waiting, self.gated = capacity, {}, set(), False
+
+    def give(self, new):
+        free = sorted(set(range(1, self.capacity + 1)) - set(self.rows.values()))
+        self.rows |= dict(zip(sorted(set(new) - self.rows.keys()), free, strict=False))
+        self.waiting -= self.rows.keys()
+
+    def due(self, id_):
+        return not self.gated or id_ in self.waiting
+
+    def row(self, id_):
+        return self.rows.get(id_, FALLBACK if self.due(id_) and len(self.rows) == self.capacity else NO_ROW)
+
+
+@pytest.mark.parametrize("kind", [CpuIndex, PlainIndex])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_map_agrees_with_a_dict_whatever_the_index(kind, seed, monkeypatch):
+    monkeypatch.setattr(_id_map, "choose", lambda device: Kernels(kind, device, kind.name))
+    chance, capacities = random.Random(seed), [7, 1, 9]
+    id_map, tables = IdMap(capacities), [Reference(capacity) for capacity in capacities]
+
+    def some():
+        return chance.choices(POOL, k=chance.randrange(6))
+
+    for _ in range(250):
+        number = chance.randrange(3)
+        table, action = tables[number], chance.choice(["train", "train", "eval", "release", "admit", "gate", "reload"])
+        if action in ("train", "eval"):
+            runs = [(chance.randrange(3), some()) for _ in range(4)]
+            flat = [(number, id_) for number, run in runs for id_ in run]
+            for number, table in enumerate(tables if action == "train" else ()):
+                table.give(id_ for owner, id_ in flat if owner == number and table.due(id_))
+            offsets = ids(0, *(len(run) for _, run in runs)).cumsum(0)
+            keys = Keys(ids(*(number for number, _ in runs)), offsets, ids(*(id_ for _, id_ in flat)))
+            assert id_map.rows(keys, allocate=action == "train").tolist() == [tables[n].row(i) for n, i in flat]
+        elif action == "release":
+            gone = some()
+            table.waiting -= set(gone)
+            freed = sorted(table.rows.pop(id_) for id_ in set(gone) & table.rows.keys())
+            assert id_map.release(number, ids(*gone)).tolist() == freed
+        elif action == "admit":
+            id_map.admit(number, ids(*(new := some())))
+            table.waiting |= set(new)
+            table.give(new)
+        elif action == "gate":
+            table.gated = not table.gated
+            id_map.gate(number, table.gated)
+        elif all(len(table.waiting) <= table.capacity + 1 for table in tables):
+            saved, id_map = [id_map.save(number) for number in range(3)], IdMap(capacities)
+            for number in range(3):
+                id_map.load(number, saved[number])
+        for number, table in enumerate(tables):
+            assert dict(zip(*(part.tolist() for part in id_map.held(number)), strict=True)) == table.rows
+            assert id_map.waiting(number).tolist() == sorted(table.waiting)
+
+
+def test_a_waiting_list_too_long_for_a_checkpoint_starves_no_id(caplog):
+    id_map, resumed = IdMap([1]), IdMap([1])
+    id_map.gate(0, True)
+    id_map.admit(0, ids(1, 2, 3, 4, 5))
+    resumed.load(0, id_map.save(0))
+    resumed.gate(0, True)
+    resumed.release(0, ids(1))
+    assert resumed.rows(Keys.of(0, ids(5)), allocate=True).tolist() == [1]
+    assert "cannot list them all" in caplog.text
