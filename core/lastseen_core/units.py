@@ -52,13 +52,19 @@ def format_duration(ticks: int, unit: str) -> str:
     return "-" * (ticks < 0) + ("".join(terms[:2]) or f"0{unit}")
 
 
+def likely_unit(timestamp: int, wall: float) -> str | None:
+    """The unit in which a time falls between the early 1970s and tomorrow."""
+    return next(
+        (unit for unit, ticks in TICKS_PER_SECOND.items() if wall / 50 <= timestamp / ticks <= wall + DAY), None
+    )
+
+
 def check_not_ahead(timestamp: int, unit: str, wall: float, field: str = "timestamp") -> None:
     """Refuse a time over a day ahead of `wall` (epoch seconds), naming the unit that it probably has."""
     if unit == "step" or timestamp <= (wall + DAY) * TICKS_PER_SECOND[unit]:
         return
     year = 1970 + timestamp // (TICKS_PER_SECOND[unit] * 31_556_952)
     message = f"{field} {timestamp} is in the year {year}, over a day ahead of the wall clock"
-    for other, ticks in TICKS_PER_SECOND.items():
-        if wall / 50 <= timestamp / ticks <= wall + DAY:
-            raise InvalidInput(f'{message}; if these are {_UNIT_NAMES[other]}, create the model with unit="{other}"')
+    if other := likely_unit(timestamp, wall):
+        raise InvalidInput(f'{message}; if these are {_UNIT_NAMES[other]}, create the model with unit="{other}"')
     raise InvalidInput(f'{message}; check the clock that made it, or use unit="step" if it is a counter')

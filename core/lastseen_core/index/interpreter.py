@@ -6,6 +6,8 @@ choice depend on import order and rule out compiling in the same process. So thi
 
 import functools
 import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
@@ -13,7 +15,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.interpreter import InterpretedFunction, TensorHandle, _patch_lang
+from triton.runtime import interpreter
 
 from lastseen_core.index.gpu import TritonIndex
 
@@ -24,22 +26,32 @@ class InterpretedIndex(TritonIndex):
     lanes = 512  # a block costs the interpreter about the same whatever its size
 
     def _run(self, kernel: Any, blocks: int, *arguments: Tensor | int) -> None:
-        typed = [_int64(argument) if isinstance(argument, int) else argument for argument in arguments]
-        with _one_at_a_time, mock.patch.object(triton.JITFunction, "__call__", _call):
-            library = _patch_lang(tl.sum.fn)
-            try:
-                _interpreted(kernel.fn)[(blocks,)](*typed, LANES=self.lanes)
-            finally:
-                library.restore()
+        def run_block(number: int) -> None:
+            interpreter.interpreter_builder.set_grid_idx(number, 0, 0)
+            _call(kernel, *map(_argument, arguments), LANES=self.lanes)
+
+        with _one_at_a_time, mock.patch.object(triton.JITFunction, "__call__", _call), ExitStack() as patches:
+            for function in kernel, tl.sum:
+                patches.callback(interpreter._patch_lang(function.fn).restore)
+            interpreter.interpreter_builder.set_grid_dim(blocks, 1, 1)
+            self._schedule(run_block, blocks)
+
+    def _schedule(self, run_block: Callable[[int], None], blocks: int) -> None:
+        for number in range(blocks):
+            run_block(number)
 
 
-def _int64(value: int) -> Any:
-    """The compiler takes an integer's type from the kernel's annotation, but the interpreter from its value."""
-    return tl.tensor(TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
+def _argument(value: Tensor | int) -> Any:
+    """Left alone, the interpreter would type an integer by its value, where the compiler follows the annotation."""
+    if isinstance(value, Tensor):
+        return interpreter._implicit_cvt(value)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], np.int64), tl.int64), tl.int64)
 
 
-_interpreted = functools.cache(InterpretedFunction)
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _call(function: Any, *arguments: Any, **options: Any) -> Any:
-    return _interpreted(function.fn).rewrite()(*arguments, **options)
+    return _rewritten(function.fn)(*arguments, **options)

@@ -1,0 +1,91 @@
+"""Reduce batches to one entry per key and id: its newest timestamp, its count, and what a score needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from lastseen_core import columns
+from lastseen_core.amax import amax
+from lastseen_core.batch import Batch
+from lastseen_core.index.intrinsics import kernel, mix
+from lastseen_core.scores import decay
+from lastseen_core.settings import Settings
+from lastseen_core.spans import union
+
+_u = np.uint64
+
+
+def combine(batches: Sequence[Batch], settings: Settings, seed: int) -> Batch:
+    numbers: dict[str, int] = {}
+    owners = np.array([numbers.setdefault(key, len(numbers)) for batch in batches for key in batch.keys], np.int64)
+    bounds = np.append(0, _joined([np.diff(batch.offsets) for batch in batches]).cumsum())
+    runs = owners.argsort(kind="stable")
+    first_runs = np.searchsorted(owners[runs], np.arange(len(numbers) + 1))
+    values, times = _joined([batch.values for batch in batches]), _joined([batch.times() for batch in batches])
+    weighted = any(batch.counts is not None for batch in batches)
+    weights = _joined([batch.occurrences() for batch in batches]) if weighted else values[:0]
+
+    ids, inverse, counts = (np.empty(len(values), np.int64) for _ in range(3))
+    offsets = _number(seed, values, weights, bounds, runs, first_runs, ids, inverse, counts)
+    size = int(offsets[-1])
+    index, moments = torch.from_numpy(inverse), torch.from_numpy(times)
+    newest = amax(index, moments, size)
+
+    kept: Any = 1.0
+    shows = clicks = None
+    if settings.decays:
+        half_lives = [settings.policy(settings.table_of(key)).half_life or np.inf for key in numbers]
+        each = np.array(half_lives, np.float64)[owners].repeat(np.diff(bounds))
+        kept = decay(moments, newest[index], torch.from_numpy(each)).numpy()
+        shows = np.bincount(inverse, _joined([batch.shows() for batch in batches]) * kept, size)
+    if any(batch.value_clicks is not None for batch in batches):
+        clicks = np.bincount(inverse, _joined([batch.clicks() for batch in batches]) * kept, size)
+
+    base, timestamps = columns.narrowed(newest.numpy())
+    counts = counts[:size].astype(np.min_scalar_type(counts[:size].max(initial=0)))
+    spans = union([batch.spans for batch in batches])
+    return Batch(list(numbers), offsets, ids[:size].copy(), timestamps, spans, base, counts, shows, clicks)
+
+
+def _joined(pieces: list[columns.Array]) -> columns.Array:
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+@kernel
+def _number(
+    seed: int, values: Any, weights: Any, bounds: Any, runs: Any, first_runs: Any, ids: Any, inverse: Any, counts: Any
+) -> Any:
+    """Give each key's distinct values consecutive numbers, and return where each key's begin.
+
+    One key at a time keeps the hash table in cache. Whether a value is new is a coin toss, so it is never branched on.
+    """
+    offsets = np.zeros(len(first_runs), np.int64)
+    found = 0
+    for key in range(len(first_runs) - 1):
+        own = runs[first_runs[key] : first_runs[key + 1]]
+        total, size = 0, 16
+        for run in own:
+            total += bounds[run + 1] - bounds[run]
+        while size < 2 * total or size < min(8 * total, 1 << 16):
+            size *= 2
+        slots, mask = np.full(size, -1, np.int32), _u(size - 1)
+        counts[found : found + total] = 0
+        for run in own:
+            for at in range(_u(bounds[run]), _u(bounds[run + 1])):
+                value = values[at]
+                ids[_u(found)] = value
+                slot = mix(value ^ seed) & mask
+                while True:
+                    held = np.int64(slots[slot])
+                    number = held + ((held >> 63) & (found + 1))
+                    if ids[_u(number)] == value:
+                        break
+                    slot = (slot + _u(1)) & mask
+                slots[slot] = number
+                found -= held >> 63
+                inverse[at] = number
+                counts[_u(number)] += weights[at] if len(weights) else 1
+        offsets[key + 1] = found
+    return offsets

@@ -1,0 +1,107 @@
+"""The partitions' replies, joined into what the API returns."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from lastseen_core.entry import Registration
+from lastseen_core.errors import Held
+from lastseen_core.listing import CAUSES, by_table
+from lastseen_core.settings import Settings
+from lastseen_core.units import format_duration
+from lastseen_core.wire import Document
+
+_GUARDED_SIZE = 1000
+_FACTS = ("name", "uid", "revision", "clock", "round", "stamp", "sightings", "sizes", "recent", "producers")
+
+Parts = Sequence[Document]
+
+
+def check_clock_rule(parts: Parts, unit: str) -> None:
+    """A bad clock must not empty a table: soon after a silence, no large table may lose over half its ids."""
+    for table, facts in parts[0]["silent"].items():
+        size, going = (sum(part["silent"][table][field] for part in parts) for field in ("size", "going"))
+        if size > _GUARDED_SIZE and 2 * going > size:
+            (start, end), ttl = facts["gap"], facts["ttl"]
+            raise Held(
+                f"table {table!r} would lose {going:,} of its {size:,} ids at now={parts[0]['now']}, after a silence: "
+                f"the model accepted no timestamp for {format_duration(end - start, unit)} from {start}, and the TTL is "
+                f"{format_duration(ttl, unit)}. If training paused, rounds resume once the data is a TTL past the "
+                f'silence; if bad data moved the clock, POST /clock {{"now": {start}}}; to evict anyway, use force'
+            )
+
+
+def description(parts: Parts, name: str, model: Registration) -> Document:
+    recent = [
+        {
+            "round": pieces[0]["round"],
+            "now": pieces[0]["now"],
+            "causes": dict(zip(CAUSES, np.sum([piece["causes"] for piece in pieces], 0).tolist(), strict=True)),
+            "admitted": sum(piece["admitted"] for piece in pieces),
+        }
+        for pieces in zip(*(part["recent"] for part in parts), strict=True)
+    ]
+    first = parts[0]
+    return model.settings.dump() | {
+        "name": name,
+        "uid": model.uid,
+        "revision": model.revision,
+        "clock": first["clock"],
+        "round": first["round"],
+        "stamp": first["recent"][-1]["stamp"] if recent else None,
+        "sightings": sum(part["sightings"] for part in parts),
+        "sizes": _summed(parts, "sizes"),
+        "recent": recent,
+        "producers": first["producers"],
+    }
+
+
+def settings_in(document: Document) -> Document:
+    """A description less its facts, which leaves the settings."""
+    return {field: value for field, value in document.items() if field not in _FACTS}
+
+
+def candidates(parts: Parts, limit: int | None) -> Document:
+    totals, tables = _summed(parts, "totals"), by_table([part["listing"] for part in parts], limit)
+    return {"now": parts[0]["now"], "tables": {name: {"total": totals[name]} | tables[name] for name in tables}}
+
+
+def ages(parts: Parts) -> Document:
+    counts = {name: np.sum([part["counts"][name] for part in parts], 0).tolist() for name in parts[0]["counts"]}
+    tables = {name: {"counts": buckets} for name, buckets in counts.items()}
+    return {"now": parts[0]["now"], "boundaries": parts[0]["boundaries"], "tables": tables}
+
+
+def round_(parts: Parts) -> Document:
+    evicted, admitted = (by_table([part[kind] for part in parts]) for kind in ("evicted", "admitted"))
+    tables = {
+        name: {"total": len(going["ids"]), "ids": going["ids"], "causes": going["causes"]}
+        | {"admitted": admitted[name]["ids"]}
+        for name, going in evicted.items()
+    }
+    return {"round": parts[0]["round"], "now": parts[0]["now"], "stamp": parts[0]["stamp"], "tables": tables}
+
+
+def lookup(parts: Parts) -> Document:
+    """Only the partition that holds an id says anything but zero or false, except of pins."""
+    return {field: np.sum([part[field] for part in parts], 0, dtype=column.dtype) for field, column in parts[0].items()}
+
+
+def export(parts: Parts, settings: Settings) -> Document:
+    listings = [part["listing"] for part in parts]
+    scored = any("score" in listing for listing in listings)
+    filled = [({"score": np.zeros(len(listing["ids"]))} if scored else {}) | listing for listing in listings]
+    tables = by_table(filled)
+    for name, table in tables.items():
+        table["pinned"] = parts[0]["pins"].get(name, table["ids"][:0])
+        if not settings.policy(name).scored:
+            table.pop("score", None)
+    return {"settings": settings.dump(), "spans": parts[0]["spans"].ravel(), "tables": tables}
+
+
+def _summed(parts: Parts, field: str) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for part in parts:
+        totals.update(part[field])
+    return dict(totals)

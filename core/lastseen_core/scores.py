@@ -1,0 +1,35 @@
+"""Decaying scores.
+
+A record holds its score as of its own last seen. Decay then only ever multiplies by at most 1, so years of timestamps
+cannot overflow it, an id that is never seen again needs no visit, and arrival order changes nothing but rounding.
+"""
+
+import torch
+from torch import Tensor
+
+from lastseen_core.index.base import LAST_SEEN, SCORE
+
+
+def decay(since: Tensor, until: Tensor | int, half_life: Tensor) -> Tensor:
+    """The share of a score that is left. An infinite half life leaves all of it."""
+    elapsed = until - since
+    exact = elapsed.double() + (elapsed < 0).double() * 2.0**64  # undo int64's wrap
+    return torch.where(since < until, torch.exp2(-exact / half_life), 1.0)
+
+
+def stored_scores(records: Tensor) -> Tensor:
+    """A writable view."""
+    return records.view(torch.float64)[:, SCORE]
+
+
+def scores_at(records: Tensor, now: int, half_life: Tensor) -> Tensor:
+    return stored_scores(records) * decay(records[:, LAST_SEEN], now, half_life)
+
+
+def advance(records: Tensor, rows: Tensor, timestamps: Tensor, half_life: Tensor) -> Tensor:
+    """Raise last seen, keeping the scores true. Returns the share of a gain at each timestamp that counts now."""
+    last_seen, scores = records[:, LAST_SEEN], stored_scores(records)
+    before = last_seen[rows]
+    after = last_seen.scatter_reduce_(0, rows, timestamps, "amax")[rows]
+    scores[rows] = scores[rows] * decay(before, after, half_life)
+    return decay(timestamps, after, half_life)

@@ -1,0 +1,57 @@
+"""The stretches of time in which a model accepted timestamps, and so the silences between them.
+
+Spans are sorted, disjoint `[first, last]` rows. Their number is bounded by closing the shortest gaps, which are the
+least likely to be silences; the latest gaps, which decide whether a round is held now, are never closed.
+"""
+
+import numpy as np
+
+from lastseen_core.columns import Array
+
+MAX_SPANS = 1024
+NO_SPANS: Array = np.empty((0, 2), np.int64)
+
+_LATEST = 64
+
+
+def spans_of(timestamps: Array, grain: int) -> Array:
+    """The spans of one batch, taking gaps of up to `grain` as covered."""
+    if not len(timestamps):
+        return NO_SPANS
+    first, last = int(timestamps.min()), int(timestamps.max())
+    if last - first <= grain:
+        return np.array([[first, last]], np.int64)
+    ordered = np.sort(timestamps).astype(np.int64, copy=False)
+    return _joined(ordered, ordered, grain)
+
+
+def union(pieces: list[Array]) -> Array:
+    spans = np.concatenate(pieces)
+    if len(spans) < 2:
+        return spans
+    spans = spans[spans[:, 0].argsort(kind="stable")]
+    return _joined(spans[:, 0], np.maximum.accumulate(spans[:, 1]), 0)
+
+
+def silence(spans: Array, now: int, ttl: int) -> tuple[int, int] | None:
+    """The gap longer than `ttl` that `now` is in, or less than `ttl` past."""
+    if not len(spans):
+        return None
+    if now - (clock := int(spans[-1, 1])) > ttl:
+        return clock, now
+    starts, ends = spans[:-1, 1], spans[1:, 0]
+    found = np.flatnonzero((_distance(starts, ends) > ttl) & (starts < now) & (ends > now - ttl))
+    return (int(starts[found[-1]]), int(ends[found[-1]])) if len(found) else None
+
+
+def _joined(firsts: Array, lasts: Array, grain: int) -> Array:
+    gaps = _distance(lasts[:-1], firsts[1:])
+    cuts = np.flatnonzero((firsts[1:] > lasts[:-1]) & (gaps > grain))
+    if len(cuts) >= MAX_SPANS:
+        earlier, kept = cuts[:-_LATEST], MAX_SPANS - 1 - _LATEST
+        cuts = np.concatenate([np.sort(earlier[gaps[earlier].argsort(kind="stable")[-kept:]]), cuts[-_LATEST:]])
+    return np.stack([firsts[np.append(0, cuts + 1)], lasts[np.append(cuts, -1)]], axis=1)
+
+
+def _distance(low: Array, high: Array) -> Array:
+    return (high - low).view(np.uint64)  # exact even where int64 wraps

@@ -1,0 +1,218 @@
+"""A model's tables in one partition: what is known of each id, and how a sighting changes it.
+
+All tables share one index, except those that keep a score: they share a second, with wider records.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lastseen_core import scores
+from lastseen_core.batch import Batch
+from lastseen_core.columns import Array
+from lastseen_core.index import Kernels
+from lastseen_core.index.base import (
+    ADMITTED,
+    ANNOUNCED,
+    COUNT_SHIFT,
+    LAST_SEEN,
+    META,
+    TABLE_MASK,
+    Index,
+    Keys,
+    counts_of,
+)
+from lastseen_core.index.staging import Stager
+from lastseen_core.policy import Policies, rows_of
+from lastseen_core.settings import Policy, Settings
+from lastseen_core.wire import Document
+
+CHUNK_ROWS = 1 << 17
+
+
+class Tables:
+    def __init__(self, kernels: Kernels, seed: int, partition: int) -> None:
+        self.device = kernels.device
+        self.stager = Stager(kernels.device)
+        self.numbers: dict[str, int] = {}
+        self.policies = Policies([], self.device)
+        self.pins: dict[str, Array] = {}
+        self._kernels, self._seed, self._partition = kernels, seed, partition
+        self._settings = Settings.parse({})
+        self._indexes = [kernels.index(seed=seed, width=width) for width in (3, 4)]
+        self._scored = np.zeros(0, bool)
+        self._waiting: list[tuple[Array, Batch, bool]] = []
+        self._waiting_ids = 0
+
+    @property
+    def indexes(self) -> list[Index]:
+        """The plain index and the scored one, with every batch applied."""
+        if self._waiting:
+            self._launch()
+        return self._indexes
+
+    @property
+    def nbytes(self) -> int:
+        return sum(index.nbytes for index in self._indexes)
+
+    def sizes(self) -> dict[str, int]:
+        plain, scored = self.indexes
+        return dict(zip(self.numbers, (plain.sizes + scored.sizes)[: len(self.numbers)].tolist(), strict=True))
+
+    def configure(self, settings: Settings) -> None:
+        """A table that starts to keep a score gives each id its count's worth; one that stops forgets them."""
+        plain, scored = self.indexes
+        was, self._settings = self._scored, settings
+        self._resolve()
+        for source, target, moving in (plain, scored, self._scored & ~was), (scored, plain, was & ~self._scored):
+            rows = rows_of(source, torch.from_numpy(moving).to(self.device))
+            target.load(self._refitted(source.records[chunk], target.width) for chunk in rows.split(CHUNK_ROWS))
+            source.remove(rows)
+        self.compact()
+        self.number(list(settings.tables))
+
+    def number(self, names: Sequence[str]) -> Array:
+        """The number of each table, which is created if it is new."""
+        numbers = np.array([self.numbers.setdefault(name, len(self.numbers)) for name in names], np.int64)
+        if len(self.numbers) > len(self._scored):
+            self._resolve()
+        return numbers
+
+    def observe(self, batch: Batch, counted: bool) -> None:
+        """The batch's keys are table names."""
+        numbers = self.number(batch.keys)
+        if (scored := self._scored[numbers]).any():
+            each = scored.repeat(np.diff(batch.offsets))
+            self._score(numbers, batch if scored.all() else batch.take(np.flatnonzero(each)), counted)
+            batch = batch.take(np.flatnonzero(~each))
+        self._waiting.append((numbers, batch, counted))
+        self._waiting_ids += len(batch) + len(numbers) + 256  # so that small batches cannot pile up without limit
+        if self._waiting_ids >= self._indexes[0].launch_size:
+            self._launch()
+
+    def seed(self, name: str, given: dict[str, Array]) -> None:
+        """Raise what is known of distinct ids to at least `given`, so that doing it twice is harmless."""
+        number = int(self.number([name])[0])
+        index, policy = self.index_of(number), self.policies.each[number]
+        column = {field: torch.from_numpy(values).to(self.device) for field, values in given.items()}
+        rows = index.merge(Keys.of(number, column["ids"]), None if policy.scored else column["last_seen"], 0)
+        meta = index.records[:, META]
+        meta[rows] += (column["count"] - counts_of(meta[rows])).clamp_(min=0) << COUNT_SHIFT
+        meta[rows] |= column["admitted"] * ADMITTED
+        if policy.scored:
+            kept = scores.advance(index.records, rows, column["last_seen"], self.policies.half_life[number])
+            enough = max(policy.show_weight, policy.admit_score or 0, 2 * (policy.min_score or 0))
+            stored = scores.stored_scores(index.records)
+            stored[rows] = torch.maximum(stored[rows], kept * column.get("score", enough))
+
+    def index_of(self, number: int) -> Index:
+        return self.indexes[int(self._scored[number])]
+
+    def find(self, number: int, ids: Array) -> Tensor:
+        return self.index_of(number).find(Keys.of(number, self.stager.upload([[ids]])[0]))
+
+    def lookup(self, name: str, ids: Array, now: int) -> Document:
+        found = np.zeros(len(ids), bool)
+        known = {"last_seen": np.zeros(len(ids), np.int64), "count": np.zeros(len(ids), np.int64), "admitted": ~found}
+        if (number := self.numbers.get(name)) is not None:
+            rows = self.find(number, ids)
+            found, records = (rows >= 0).cpu().numpy(), self.index_of(number).records[rows[rows >= 0]]
+            meta = records[:, META]
+            values = {"last_seen": records[:, LAST_SEEN], "count": counts_of(meta)}
+            values["admitted"] = self.policies.admitted(meta)
+            if self._scored[number]:
+                known["score"] = np.zeros(len(ids))
+                values["score"] = scores.scores_at(records, now, self.policies.half_life[number])
+            for field, column in values.items():
+                known[field][found] = column.cpu().numpy()
+        return known | {"found": found, "admitted": known["admitted"] & found}
+
+    def locate(self, listing: Document) -> Iterator[tuple[Index, Tensor]]:
+        """The rows of a listing's ids in each index."""
+        columns = self.number(listing["names"]), listing["offsets"], listing["ids"]
+        keys = Keys(*self.stager.upload([[column] for column in columns]))
+        for index in self.indexes:
+            rows = index.find(keys) if len(index) else keys.ids[:0]
+            yield index, rows[rows >= 0]
+
+    def pinned(self) -> list[Tensor]:
+        """The pinned rows of each index."""
+        offsets = np.cumsum([0, *map(len, self.pins.values())])
+        ids = np.concatenate([offsets[:0], *self.pins.values()])
+        return [rows for _, rows in self.locate({"names": list(self.pins), "offsets": offsets, "ids": ids})]
+
+    def announce(self, listing: Document) -> None:
+        """Ids that a round has called admitted stay so, whatever the settings become."""
+        for index, rows in self.locate(listing):
+            index.records[:, META][rows] |= ADMITTED | ANNOUNCED
+
+    def clamp(self, *, low: int | None = None, high: int | None = None) -> None:
+        for index in self.indexes:
+            last_seen = index.records[:, LAST_SEEN]
+            last_seen.copy_(torch.where(index.records[:, META] != 0, last_seen.clamp(low, high), last_seen))
+
+    def compact(self) -> None:
+        """Give memory back once most of an index's rows are free."""
+        for place, index in enumerate(self.indexes):
+            if len(index.records) > 2 * len(index) + CHUNK_ROWS:
+                smaller = self._kernels.index(seed=self._seed, width=index.width)
+                smaller.reserve(len(index) + len(index) // 8)
+                smaller.load(live_records(index))
+                self._indexes[place] = smaller
+
+    def _resolve(self) -> None:
+        policies = [self._divided(self._settings.policy(name)) for name in self.numbers]
+        self.policies = Policies(policies, self.device)
+        self._scored = np.array([policy.scored for policy in policies], bool)
+
+    def _divided(self, policy: Policy) -> Policy:
+        """This partition's share of the sizes: capacities add up exactly, and floors round up."""
+        if (partitions := self._settings.partitions) == 1:
+            return policy
+        capacity = policy.capacity and (policy.capacity + self._partition) // partitions
+        min_keep = policy.min_keep and -(-policy.min_keep // partitions)
+        return dataclasses.replace(policy, capacity=capacity, min_keep=min_keep)
+
+    def _refitted(self, records: Tensor, width: int) -> Tensor:
+        if width == 3:
+            return records[:, :3]
+        meta = records[:, META]
+        score = counts_of(meta) * self.policies.show_weight[meta & TABLE_MASK]
+        return torch.cat([records, score.view(torch.int64)[:, None]], dim=1)
+
+    def _launch(self) -> None:
+        numbers, batches, counted = zip(*self._waiting, strict=True)
+        starts = np.cumsum([0, *map(len, batches)])
+        offsets = [batch.offsets[:-1] + start for batch, start in zip(batches, starts, strict=False)]
+        columns = [list(numbers), [*offsets, starts[-1:]], [b.values for b in batches], [b.times() for b in batches]]
+        if not all(counted) or any(batch.counts is not None for batch in batches):
+            columns.append([b.occurrences() if c else np.zeros(len(b), np.int64) for _, b, c in self._waiting])
+        tables, bounds, ids, timestamps, *counts = self.stager.upload(columns)
+        self._indexes[0].merge(Keys(tables, bounds, ids), timestamps, counts[0] if counts else 1)
+        self._waiting, self._waiting_ids = [], 0
+
+    def _score(self, numbers: Array, batch: Batch, counted: bool) -> None:
+        columns = numbers, batch.offsets, batch.values, batch.times(), batch.occurrences()
+        *runs, timestamps, counts = self.stager.upload([[column] for column in columns])
+        index, keys, policies = self._indexes[1], Keys(*runs), self.policies
+        rows, tables = index.merge(keys, None, counts if counted else 0), keys.table_per_id()
+        kept = scores.advance(index.records, rows, timestamps, policies.half_life[tables])
+        stored = scores.stored_scores(index.records)
+        if counted:
+            gains = policies.show_weight[tables] * torch.from_numpy(batch.shows()).to(self.device)
+            if batch.value_clicks is not None:
+                gains += policies.click_weight[tables] * torch.from_numpy(batch.value_clicks).to(self.device)
+            stored.scatter_add_(0, rows, gains * kept)
+        if any(policy.admit_score is not None for policy in policies.each):
+            index.records[:, META][rows[stored[rows] >= policies.admit_score[tables]]] |= ADMITTED
+
+
+def live_records(index: Index) -> Iterator[Tensor]:
+    """Chunks that may share the index's memory."""
+    for chunk in index.records.split(CHUNK_ROWS):
+        live = chunk if len(index) == len(index.records) else chunk[chunk[:, META] != 0]
+        if len(live):
+            yield live

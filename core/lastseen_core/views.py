@@ -1,0 +1,105 @@
+"""Questions about the tables. None of them changes anything."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lastseen_core import scores
+from lastseen_core.columns import Array
+from lastseen_core.index.base import ANNOUNCED, ID, LAST_SEEN, META, TABLE_MASK, counts_of
+from lastseen_core.listing import CAUSES
+from lastseen_core.policy import rows_of, select
+from lastseen_core.selection import lowest, ordered
+from lastseen_core.settings import Settings
+from lastseen_core.tables import Tables
+from lastseen_core.units import INT64_MAX, INT64_MIN
+from lastseen_core.wire import Document
+
+
+class Chosen:
+    """Some of the tables' records, in no order, with any further columns."""
+
+    def __init__(self, tables: Tables, rows: Sequence[Tensor], **columns: Sequence[Tensor]) -> None:
+        pairs = zip(tables.indexes, rows, strict=True)
+        records = torch.cat([index.records.index_select(0, some)[:, :3] for index, some in pairs])
+        self._names, self._tables = list(tables.numbers), records[:, META] & TABLE_MASK
+        self._columns = {"last_seen": records[:, LAST_SEEN], "ids": records[:, ID]}
+        self._columns |= {name: torch.cat(list(pieces)) for name, pieces in columns.items()}
+        self.totals = torch.bincount(self._tables, minlength=len(self._names))
+
+    def listing(self, limit: int | None = None, *, sort: bool = True) -> Document:
+        """By table, and with `sort`, oldest first and ties by id."""
+        tables, columns, sizes = self._tables, self._columns, self.totals
+        if limit is not None and bool((sizes > limit).any()):
+            sizes = sizes.clamp(max=limit)
+            first = lowest(tables, sizes, [columns["last_seen"], columns["ids"]])
+            tables, columns = tables[first], {name: column[first] for name, column in columns.items()}
+        order = ordered([tables.short(), *([columns["last_seen"], columns["ids"]] if sort else [])])
+        listing = {name: column[order].cpu().numpy() for name, column in columns.items()}
+        return listing | {"names": self._names, "offsets": np.append(0, sizes.cumsum(0).cpu().numpy())}
+
+
+def candidates(tables: Tables, now: int | None, cutoff: int | None = None, only: str | None = None) -> Chosen:
+    """What a round at `now` would take. `cutoff` replaces every table's TTL test with `last_seen < cutoff`."""
+    wanted = [now is not None and only in (None, name) for name in tables.numbers]
+    cutoffs = [INT64_MIN if policy.ttl is None else (now or 0) - policy.ttl for policy in tables.policies.each]
+    cutoffs = cutoffs if cutoff is None else [cutoff] * len(cutoffs)
+    mask = torch.tensor(wanted, dtype=torch.bool, device=tables.device)
+    found = [
+        select(index, tables.policies, now or 0, cutoffs, mask, pins) if len(index) else (pins, pins.byte())
+        for index, pins in zip(tables.indexes, tables.pinned(), strict=True)
+    ]
+    return Chosen(tables, [rows for rows, _ in found], causes=[causes for _, causes in found])
+
+
+def removals(tables: Tables, name: str, ids: Array) -> Chosen:
+    rows = [some for _, some in tables.locate({"names": [name], "offsets": np.array([0, len(ids)]), "ids": ids})]
+    causes = [torch.full_like(some, CAUSES.index("removed"), dtype=torch.uint8) for some in rows]
+    return Chosen(tables, rows, causes=causes)
+
+
+def admissions(tables: Tables, going: Document) -> Chosen:
+    """The ids that have passed an admission rule and that no round has listed yet, less those now `going`."""
+    fresh = []
+    for index, leaving in tables.locate(going):
+        rows = rows_of(index, tables.policies.gated)
+        meta = index.records[:, META][rows]
+        rows = rows[(meta & ANNOUNCED == 0) & tables.policies.admitted(meta)]
+        fresh.append(rows[~torch.isin(rows, leaving)])
+    return Chosen(tables, fresh)
+
+
+def everything(tables: Tables) -> Document:
+    """A listing of all that is known. A score is as of its id's last seen."""
+    every = torch.ones(len(tables.numbers), dtype=torch.bool, device=tables.device)
+    (plain, scored), rows = tables.indexes, [rows_of(index, every) for index in tables.indexes]
+    metas = [plain.records[:, META][rows[0]], scored.records[:, META][rows[1]]]
+    columns = {"count": list(map(counts_of, metas)), "admitted": list(map(tables.policies.admitted, metas))}
+    if len(scored):
+        columns["score"] = [torch.zeros_like(rows[0]).double(), scores.stored_scores(scored.records)[rows[1]]]
+    return Chosen(tables, rows, **columns).listing(sort=False)
+
+
+def bucket_cutoffs(settings: Settings, now: int) -> list[int]:
+    """An id is in a bucket above `i` when its last seen is below `cutoffs[i]`. These may lie outside int64."""
+    return [now - boundary + settings.right for boundary in settings.boundaries]
+
+
+def ages(tables: Tables, settings: Settings, now: int) -> Array:
+    """The count of ids in each table and age bucket."""
+    edges, missing = _edges(settings, now)
+    counts = [index.histogram(edges.to(tables.device), len(tables.numbers)) for index in tables.indexes]
+    return np.pad((counts[0] + counts[1]).cpu().numpy()[:, ::-1], ((0, 0), (0, missing)))
+
+
+def buckets(last_seen: Array, settings: Settings, now: int) -> Array:
+    edges, _ = _edges(settings, now)
+    return (len(edges) - torch.bucketize(torch.from_numpy(last_seen), edges)).byte().numpy()
+
+
+def _edges(settings: Settings, now: int) -> tuple[Tensor, int]:
+    """Age boundaries as times, so that no age is ever computed, and how many lie before all time."""
+    edges = [min(cutoff - 1, INT64_MAX) for cutoff in reversed(bucket_cutoffs(settings, now)) if cutoff > INT64_MIN]
+    return torch.tensor(edges, dtype=torch.int64), len(settings.boundaries) - len(edges)
