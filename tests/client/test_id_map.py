@@ -1,7 +1,6 @@
 import random
 
 import pytest
-import torch
 
 from lastseen import _id_map
 from lastseen._id_map import FALLBACK, NO_ROW, IdMap

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 from lastseen._reset import reset_rows
 from lastseen_core.errors import InvalidInput
@@ -34,8 +35,8 @@ def batch(**features):
     return torchrec.KeyedJaggedTensor(list(features), ids(*values), lengths=ids(*map(len, features.values())))
 
 
-def collection(bagged):
-    return (torchrec.EmbeddingBagCollection if bagged else torchrec.EmbeddingCollection)(configs(bagged))
+def collection(bagged, tables=None):
+    return (torchrec.EmbeddingBagCollection if bagged else torchrec.EmbeddingCollection)(tables or configs(bagged))
 
 
 def weight_of(module, table):
@@ -53,7 +54,8 @@ def one_by_one(tables):
 
 def managed(bagged, make):
     kind = wrappers.ManagedCollisionEmbeddingBagCollection if bagged else wrappers.ManagedCollisionEmbeddingCollection
-    return kind(collection(bagged), make(configs(bagged)), return_remapped_features=True)
+    tables = configs(bagged)
+    return kind(collection(bagged, tables), make(tables), return_remapped_features=True)
 
 
 EVERY_ROW = {"user": range(4), "item": range(4), "history": []}
@@ -97,7 +99,7 @@ def test_a_fused_optimizers_state_is_reset_without_being_named(kind):
 
 def test_an_optimizer_applied_in_backward_is_reset_without_being_named():
     module = collection(True)
-    torch.distributed.optim._apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, module.parameters(), {})
+    _apply_optimizer_in_backward(torchrec.optim.RowWiseAdagrad, module.parameters(), {})
     learn(module(batch(**EVERY_ROW)))
     reset_rows(module, {"t_user": ids(2)})
     user = weight_of(module, "t_user")
