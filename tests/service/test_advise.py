@@ -119,6 +119,12 @@ def test_table_says_what_to_do_and_keeps_names_as_text(weekly, options, words):
     assert f"{weekly[-1]}: 210 sightings of 10 ids over 100d" in output
 
 
+def test_stray_early_time_does_not_make_a_short_log_look_long(tmp_path):
+    (tmp_path / "log").write_text("id,t\n5,0\n" + "".join(f"{i % 30},{T + i * 3600}\n" for i in range(48)))
+    table = advice.advise(Log([tmp_path / "log"], time="t", ids=["id"]), ttls=[3600, 7 * DAY], budget=0.05).tables["id"]
+    assert table.verdict == "too-short"
+
+
 def test_stale_is_measured_from_the_last_time_of_any_column(tmp_path):
     (tmp_path / "log").write_text("a,b,t\n1,1,10\n,1,100\n")
     tables = advice.advise(Log([tmp_path / "log"], time="t", ids=["a", "b"]), ttls=[50]).tables

@@ -307,7 +307,7 @@ def test_lists_of_lists_take_the_time_of_their_basket(write):
 
 
 def test_id_whose_list_of_times_is_empty_is_reported(write):
-    with pytest.raises(InvalidInput, match="row 2: .*no time"):
+    with pytest.raises(InvalidInput, match=r"row 2: .*no time"):
         read(write({"item": [7, 8], "ts": [[T], []]}))
 
 

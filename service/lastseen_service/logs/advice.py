@@ -6,7 +6,7 @@ makes it, is taken in slices of time, with each id's last sighting carried from 
 """
 
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -47,7 +47,7 @@ class TableAdvice:
     events: int
     distinct: int
     empty_ids: int
-    span: int  # From the table's first sighting to its last.
+    span: int  # From the table's first sighting to its last, less any stray early ones.
     verdict: Verdict
     recommended_ttl: int | None
     ttls: list[Outcome]
@@ -81,11 +81,12 @@ def advise(
     try:
         with closing(Scratch()) as scratch, ThreadPoolExecutor(_THREADS) as pool:
             spills = {table: Spill(scratch) for table in log.tables}
-            ends = _spill(log, spills, pool, reading)
-            start, now = min(first for first, _ in ends.values()), max(last for _, last in ends.values())
+            periods = _spill(log, spills, pool, reading)
+            start, now = min(p.first for p in periods.values()), max(p.last for p in periods.values())
             if now - start >= 2**62:
                 raise InvalidInput(f"the times run from {start} to {now}, over 2^62 apart; check the time column")
-            ladder = sorted(set(ttls or default_ttls(log.unit, now - start)))
+            spans = {table: period.span() for table, period in periods.items()}
+            ladder = sorted(set(ttls or default_ttls(log.unit, max(spans.values()))))
             tables = {}
             for index, (table, spill) in enumerate(spills.items()):
                 gaps = _Gaps(spill, ladder, start, now)
@@ -93,11 +94,11 @@ def advise(
                     for share in gaps.measure(pool):
                         measuring((index + share) / len(spills))
                     outcomes = gaps.outcomes(pool, dim)
-                first, last = ends.get(table, (0, 0))
+                span = spans.get(table, 0)
                 returns = [outcome.returns for outcome in outcomes]
-                choice = recommend(ladder, returns, events=gaps.events, span=last - first, budget=budget)
+                choice = recommend(ladder, returns, events=gaps.events, span=span, budget=budget)
                 empty = log.skipped.empty_ids[table]
-                tables[table] = TableAdvice(gaps.events, gaps.distinct, empty, last - first, *choice, outcomes)
+                tables[table] = TableAdvice(gaps.events, gaps.distinct, empty, span, *choice, outcomes)
     except OSError as error:
         raise LastseenError(
             f"cannot keep working files in {gettempdir()} ({error.strerror}); "
@@ -106,23 +107,37 @@ def advise(
     return Advice(log.unit, start, now, dim, budget, log.skipped.bad_rows, tables)
 
 
-def _spill(
-    log: Log, spills: dict[str, Spill], pool: ThreadPoolExecutor, progress: Progress
-) -> dict[str, tuple[int, int]]:
-    """Returns each table's first and last time."""
-    ends: dict[str, tuple[int, int]] = {}
+class _Period:
+    """When one table's sightings took place."""
+
+    def __init__(self) -> None:
+        self.first, self.last = INT64_MAX, INT64_MIN
+        self._sample: list[Ints] = []
+
+    def add(self, times: Ints) -> None:
+        self.first, self.last = min(self.first, int(times.min())), max(self.last, int(times.max()))
+        self._sample.append(times[:: len(times) // 256 + 1].copy())
+
+    def span(self) -> int:
+        """A few stray early times, such as a 0 for "unknown", must not make a short log pass for a long one."""
+        sample = np.sort(np.concatenate(self._sample))
+        busy = int(sample[len(sample) // 20])
+        return self.last - (busy if busy - self.first > self.last - busy else self.first)
+
+
+def _spill(log: Log, spills: dict[str, Spill], pool: ThreadPoolExecutor, progress: Progress) -> dict[str, _Period]:
+    periods = defaultdict[str, _Period](_Period)
     writes: deque[Future[None]] = deque()
     for chunk in log.chunks(progress):
-        first, last = ends.get(chunk.table, (INT64_MAX, INT64_MIN))
-        ends[chunk.table] = min(first, int(chunk.times.min())), max(last, int(chunk.times.max()))
+        periods[chunk.table].add(chunk.times)
         writes.append(pool.submit(spills[chunk.table].add, chunk.ids, chunk.times))
         if len(writes) > 2 * _THREADS:
             writes.popleft().result()
     for write in writes:
         write.result()
-    if not ends:
+    if not periods:
         raise log.nothing_found()
-    return ends
+    return periods
 
 
 class _Gaps:
