@@ -144,3 +144,12 @@ def test_tombstones_never_fill_the_map(index):
         assert index.index._slots.count_nonzero() <= 80
         index.remove(list(index.held))
     assert len(index.index._slots) == 128
+
+
+@pytest.mark.triton
+def test_the_benchmark_runs_and_both_kernels_evict_the_same_ids(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["gpu", "--smoke"])
+    needs.module("benchmarks.gpu").main()
+    table = capsys.readouterr().out
+    assert (table.count("M ids/s"), table.count("| round by")) == (7, 2)
+    assert ", 0 ids" not in table

@@ -90,6 +90,14 @@ def test_interleaved_blocks_match_a_dict(seed, monkeypatch):
     assert index.index.lost_swaps > 0
 
 
+@pytest.mark.triton
+def test_rivals_with_one_id_and_fingerprint_are_told_apart_by_table(monkeypatch):
+    monkeypatch.setattr(kernels, "FINGERPRINT", tl.constexpr(0))
+    index = Checked(InterpretedIndex("cpu", seed=SEED))
+    index.merge([(table, [7]) for table in range(100)], range(100))
+    index.check()
+
+
 def in_order(index):
     records = index.records[index.records[:, META] != 0].cpu()
     records = records[records[:, ID].argsort()]
