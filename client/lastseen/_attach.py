@@ -49,8 +49,8 @@ def _once_each(tables: list[Found]) -> list[Found]:
     """Weights that go by several names are one table, which all those features feed."""
     distinct: dict[object, Found] = {}
     for table in tables:
-        plain = table.weights.module.weight if type(table.weights) is Weights else None
-        first = distinct.setdefault(id(table.mapped or (table.weights if plain is None else plain)), table)
+        weights = table.weights.module.weight if type(table.weights) is Weights else table.weights
+        first = distinct.setdefault((id(table.mapped), id(weights)), table)
         first.features = list(dict.fromkeys([*first.features, *table.features]))
     return list(distinct.values())
 

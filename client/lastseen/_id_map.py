@@ -9,10 +9,12 @@ only once, so an admitted id that finds its table full *waits*: it stays in the 
 when training next sees it. Without an admission rule every id is due a row, and none needs to be remembered.
 """
 
+import functools
 import logging
 import secrets
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -35,6 +37,19 @@ _FORMAT, _FORMAT_SHIFT = 1, 8
 _CPU = torch.device("cpu")
 log = logging.getLogger("lastseen")
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _exclusive(method: F) -> F:
+    """The index serves one thread at a time, and a serving replica may apply rounds beside its lookups."""
+
+    @functools.wraps(method)
+    def locked(self: "IdMap", *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(F, locked)
+
 
 class IdMap:
     """`capacities[t]` ids of table number `t` can have a row, numbered from 1. It moves to the device of its input."""
@@ -49,8 +64,10 @@ class IdMap:
         self._replicated, self._group = replicated, group
         self._configured: dict[int, bool] = {}
         self._gate_lost: set[int] = set()
+        self._lock = threading.RLock()
         self._clear(_CPU)
 
+    @_exclusive
     def rows(self, keys: Keys, *, allocate: bool) -> Tensor:
         """Each id's row, FALLBACK or NO_ROW. With `allocate`, every replica must make the call."""
         if keys.ids.device != self._used.device:
@@ -78,11 +95,13 @@ class IdMap:
         self._configured[table] = gated
         self._gated[table] = gated and table not in self._gate_lost
 
+    @_exclusive
     def admit(self, table: int, ids: Tensor) -> None:
         ids = ids.to(self._used.device).contiguous()
         ids = ids[self._find(Keys.of(table, ids)) <= FALLBACK]
         self._allocate(torch.full_like(ids, table), ids, wait=True)
 
+    @_exclusive
     @torch.inference_mode(False)
     def release(self, table: int, ids: Tensor) -> Tensor:
         """Forget these ids, and return the rows that this frees, ascending, on the CPU."""
@@ -96,11 +115,13 @@ class IdMap:
         self._unlisted.add(table)
         return rows.cpu()
 
+    @_exclusive
     def held(self, table: int) -> tuple[Tensor, Tensor]:
         """The ids that have a row, and their rows."""
         rows = self._used[self._spans[table]].nonzero().flatten()
         return self._owners[self._spans[table]][rows], rows
 
+    @_exclusive
     def waiting(self, table: int) -> Tensor:
         """The admitted ids that have no row yet, ascending."""
         if int(self._index.sizes[table]) == self.capacities[table] - self.free(table):
@@ -111,6 +132,7 @@ class IdMap:
     def free(self, table: int) -> int:
         return int(self._left[table])
 
+    @_exclusive
     def save(self, table: int) -> Tensor:
         used, waiting = self._used[self._spans[table]], self.waiting(table)
         lost = table in self._gate_lost
@@ -128,6 +150,7 @@ class IdMap:
         saved[: len(waiting), _WAITER] = waiting
         return saved
 
+    @_exclusive
     @torch.inference_mode(False)
     def load(self, table: int, saved: Tensor) -> None:
         """Replace a table with what `save` gave, which may come from a smaller one."""
@@ -148,7 +171,7 @@ class IdMap:
         return {name: getattr(self, name) for name in kept}, self._save_all()
 
     def __setstate__(self, state: tuple[dict[str, Any], list[Tensor]]) -> None:
-        vars(self).update(state[0])
+        vars(self).update(state[0], _lock=threading.RLock())
         self._restore(state[1], _CPU)
 
     def _save_all(self) -> list[Tensor]:

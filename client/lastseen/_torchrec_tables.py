@@ -1,5 +1,6 @@
 """Where TorchRec keeps its weights and optimizer state. Imported only once the program has imported TorchRec."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,13 +55,14 @@ def tables_of(module: Any, name: str, path: str) -> list[Found] | None:
 
 
 def pair(found: list[Found]) -> list[Found]:
-    """Join each managed collision module that has no weights yet to the table of its name."""
-    managers = {table.name: table for table in found if table.weights is None}
+    """Join each managed collision module that has no weights yet to the tables of its name."""
     paired = []
     for table in found:
-        if not table.managed and table.name in managers and managers[table.name].weights is None:
-            managers[table.name].weights = table.weights
-        else:
+        namesakes = [other for other in found if other.name == table.name]
+        if table.weights is None:
+            managed = [dataclasses.replace(table, weights=other.weights) for other in namesakes if not other.managed]
+            paired += managed or [table]
+        elif table.managed or all(other.weights for other in namesakes):
             paired.append(table)
     return paired
 

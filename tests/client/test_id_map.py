@@ -1,6 +1,8 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from lastseen import _id_map
 from lastseen._id_map import FALLBACK, NO_ROW, IdMap
@@ -82,3 +84,19 @@ def test_a_waiting_list_too_long_for_a_checkpoint_starves_no_id(caplog):
     resumed.release(0, ids(1))
     assert resumed.rows(Keys.of(0, ids(5)), allocate=True).tolist() == [1]
     assert "cannot list them all" in caplog.text
+
+
+def test_lookups_stay_right_while_another_thread_applies_rounds():
+    id_map, steady = IdMap([200_000]), torch.arange(1000)
+    id_map.admit(0, steady)
+
+    def churn():
+        for size in range(2000, 100_000, 8000):
+            id_map.admit(0, torch.arange(1000, size))
+            id_map.release(0, torch.arange(1000, size))
+
+    with ThreadPoolExecutor() as pool:
+        rounds = pool.submit(churn)
+        while not rounds.done():
+            assert torch.equal(id_map.rows(Keys.of(0, steady), allocate=False), steady + 1)
+        rounds.result()

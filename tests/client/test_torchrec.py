@@ -183,12 +183,13 @@ def test_a_module_attached_without_its_weights_reports_freed_rows_once():
 
 
 def test_collections_joined_by_hand_are_paired_by_table_name():
-    model = nn.ModuleDict({"bags": collection(True), "map": one_by_one(configs())})
+    model = nn.ModuleDict({"bags": collection(True), "map": one_by_one(configs()), "sequences": collection(False)})
     rounds = Rounds(model, **SHARED)
     model.map(batch(user=[3], item=[], history=[]))
-    before = weight_of(model, "t_user").clone()
+    weights = [weight_of(part, "t_user") for part in (model.bags, model.sequences)]
+    before = [weight.clone() for weight in weights]
     rounds.apply({"user": [2, 3]})
-    assert changed_rows(before, weight_of(model, "t_user")) == [1]
+    assert list(map(changed_rows, before, weights)) == [[1], [1]]
 
 
 def test_a_table_managed_by_torchrecs_own_module_is_left_alone():

@@ -148,6 +148,20 @@ def check_a_map_saved_from_other_shards_is_refused(rank, folder):
         model.load_state_dict(state)
 
 
+def check_unsharded_managed_collision_stays_the_same_on_replicas(rank, folder):
+    torch.manual_seed(rank)
+    model = managed(True, sharded=False)
+    replica = nn.parallel.DistributedDataParallel(model.sparse)
+    rounds = Rounds(replica, optimizer := optim.Adam(replica.parameters()))
+    for values in ([[5, 6], [6, 7]], [[9, 9], [7, 8]]):
+        pooled, _ = replica(torchrec.KeyedJaggedTensor(["user", "item"], ids(*values[rank]), lengths=ids(1, 1)))
+        pooled.values().sum().backward()
+        optimizer.step()
+        rounds.apply({"item": [6]})
+    assert (held(model, "user"), held(model, "item")) == ([5, 6, 7, 9], [8, 7, 9])
+    two_ranks.same_on_both([model.state_dict(), optimizer.state_dict()["state"]])
+
+
 CHECKS = [value for name, value in list(globals().items()) if name.startswith("check_")]
 
 
