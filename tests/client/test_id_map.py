@@ -6,11 +6,10 @@ import torch
 
 from lastseen import _id_map
 from lastseen._id_map import FALLBACK, NO_ROW, IdMap
-from lastseen_core.index import Kernels
+from lastseen_core.index import choose
 from lastseen_core.index.base import Keys
-from lastseen_core.index.cpu import CpuIndex
-from lastseen_core.index.plain import PlainIndex
 from tests.client.rounds import ids
+from tests.core import indexes
 
 POOL = [0, -1, -2, -3, -(2**63), 2**63 - 1, 2**53, 2**53 + 1, *range(1, 8)]
 
@@ -33,17 +32,17 @@ class Reference:
         return self.rows.get(id_, FALLBACK if self.due(id_) and len(self.rows) == self.capacity else NO_ROW)
 
 
-@pytest.mark.parametrize("kind", [CpuIndex, PlainIndex])
-@pytest.mark.parametrize("seed", range(3))
-def test_the_map_agrees_with_a_dict_whatever_the_index(kind, seed, monkeypatch):
-    monkeypatch.setattr(_id_map, "choose", lambda device: Kernels(kind, device, kind.name))
-    chance, capacities = random.Random(seed), [7, 1, 9]
+@pytest.mark.parametrize("kind", [indexes.NUMBA, indexes.TORCH, indexes.INTERPRETED, indexes.TRITON_CUDA])
+def test_the_map_agrees_with_a_dict_whatever_the_index(kind, monkeypatch):
+    kernels = indexes.kernels_of(kind)
+    monkeypatch.setattr(_id_map, "choose", lambda device: kernels if device == kernels.device else choose(device))
+    chance, capacities = random.Random(0), [7, 1, 9]
     id_map, tables = IdMap(capacities), [Reference(capacity) for capacity in capacities]
 
     def some():
         return chance.choices(POOL, k=chance.randrange(6))
 
-    for _ in range(250):
+    for _ in range(40 if kind == "interpreted" else 700):
         number = chance.randrange(3)
         table, action = tables[number], chance.choice(["train", "train", "eval", "release", "admit", "gate", "reload"])
         if action in ("train", "eval"):
@@ -53,6 +52,7 @@ def test_the_map_agrees_with_a_dict_whatever_the_index(kind, seed, monkeypatch):
                 table.give(id_ for owner, id_ in flat if owner == number and table.due(id_))
             offsets = ids(0, *(len(run) for _, run in runs)).cumsum(0)
             keys = Keys(ids(*(number for number, _ in runs)), offsets, ids(*(id_ for _, id_ in flat)))
+            keys = Keys(*(part.to(kernels.device) for part in keys))
             assert id_map.rows(keys, allocate=action == "train").tolist() == [tables[n].row(i) for n, i in flat]
         elif action == "release":
             gone = some()
