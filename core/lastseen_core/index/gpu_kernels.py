@@ -150,7 +150,9 @@ def _sight(
 ) -> Any:
     if timed != 0:
         tl.atomic_max(record + LAST_SEEN, tl.load(timestamps + at, active, 0), active, sem="relaxed")
-    count = tl.where(counted != 0, tl.load(counts + at, active & (counted != 0), 0), each)
+    count = tl.full(at.shape, 0, tl.int64) + each
+    if counted != 0:
+        count = tl.load(counts + at, active, 0)
     tl.atomic_add(record + META, count << COUNT_SHIFT, active & (count != 0), sem="relaxed")
 
 
@@ -257,7 +259,8 @@ def claim(
         tl.store(record + ID, id_, won)
         tl.store(record + LAST_SEEN, tl.full(at.shape, INT64_MIN, tl.int64), won)
         tl.store(record + META, table | LIVE, won)
-        tl.store(record + SCORE, 0, won & (width > SCORE))
+        if width > SCORE:
+            tl.store(record + SCORE, 0, won)
         _resize(sizes, table, won, 1)
 
 
