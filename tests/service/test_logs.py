@@ -100,6 +100,8 @@ def test_header_that_pandas_numbered_is_no_sighting(write):
         (CSV.replace("8,", "\xe9,").encode("latin-1"), "item", "line 3 is not UTF-8"),
         (CSV.replace(",b,", ',"b,'), "item", "line 3 opens a quote"),
         (CSV.replace(",a,", ',"a,').replace(",c,", ',"c",'), "item", "line 2 opens a quote"),
+        (CSV.replace(",b,", r',"5\" disk",'), "item", "line 3 opens a quote"),
+        (CSV.replace(",", " ").replace(" a ", "  a "), "item", "runs of spaces"),
         (gzip.compress(CSV.encode())[:-12], "item", "cannot be read"),
         (b"PAR1 and no more", "item", "cannot be read"),
         ({"item": pa.array([2.0**25], pa.float32()), "ts": [T]}, "item", "precision is already lost"),
@@ -323,6 +325,13 @@ def test_unreadable_json_is_reported_with_its_line(write, line):
     with pytest.raises(InvalidInput, match="line 3: "):
         read(path)
     assert read(path, skip_bad_rows=True) == [(7, T), (7, T)]
+
+
+@pytest.mark.parametrize("odd", [{"aid": 9, "ts": T}, "none"])
+def test_json_row_of_another_shape_is_the_one_reported(write, odd):
+    path = write([{"events": odd}, *[{"events": [{"aid": 7, "ts": T}]}] * 2])
+    with pytest.raises(InvalidInput, match="line 1: 'events' is not a list"):
+        read(path, "events.aid", "events.ts")
 
 
 def test_json_column_may_first_appear_late(write):

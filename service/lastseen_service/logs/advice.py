@@ -78,6 +78,8 @@ def advise(
     check_budget(budget)
     if ttls and len(set(ttls)) > MOST_TTLS:
         raise TooLarge(f"{len(set(ttls))} TTLs were given; the limit is {MOST_TTLS}")
+    # Once glibc has freed a block this large, it reuses the memory of smaller ones, and spares us half the page faults.
+    np.empty(30 << 20, np.uint8)
     try:
         with closing(Scratch()) as scratch, ThreadPoolExecutor(_THREADS) as pool:
             spills = {table: Spill(scratch) for table in log.tables}

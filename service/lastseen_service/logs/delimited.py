@@ -69,6 +69,8 @@ def find_layout(head: list[str], wanted: list[str]) -> Layout | None:
         time = position(wanted[0]) or 0
         skip = next((i for i, row in enumerate(rows) if _is_data(row, time)), None) or 0
         labels = []
+    if separator == " " and any("" in row[:-1] and _filled(row) for row in rows[skip:]):
+        raise InvalidInput("its cells are set apart by runs of spaces, which may hide empty ones; use tabs or commas")
     columns = []
     for name in wanted:
         index = position(name)
@@ -176,23 +178,24 @@ class Delimited(Source):
             )
 
     def _check_quotes(self, layout: Layout) -> None:
-        ended = False
+        line: str | None = ""  # The latest one read, and None at the end.
 
         def lines(text: Iterable[str]) -> Iterator[str]:
-            nonlocal ended
-            yield from text
-            ended = True
+            nonlocal line
+            for line in text:  # noqa: UP028
+                yield line
+            line = None
 
         with self.file.text() as text:
             reader, start = _split(lines(text), layout.separator, strict=True), 1
-            while not ended:
+            while line is not None:
                 try:
                     for _ in reader:
                         start = reader.line_num + 1
                 except csv.Error:
-                    if ended or reader.line_num > start:
+                    if line is None or reader.line_num > start or line.count('"') % 2:
                         raise InvalidInput(
                             f"line {start} opens a quote that it does not close, which would hide the rows after it; "
-                            "close the quote or remove it"
+                            'close or remove it, and write a quote within quotes as ""'
                         ) from None
                     start += 1

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import reduce
 from itertools import islice
 
 import duckdb
@@ -56,21 +57,30 @@ class JsonLines(Source):
         form = "'newline_delimited', ignore_errors = true" if self._by_line else "'auto'"
         self._table = f"read_json_objects({file.arguments()}, maximum_object_size = {_LONGEST_RECORD}, format = {form})"
         try:
-            shape = self._shape(f"LIMIT {_SAMPLE_ROWS}")
+            shape = self._shape(_SAMPLE_ROWS)
             self._columns = [resolve(name, shape) for name in wanted]
             known = not any(_leaf(shape, steps) == "NULL" for steps in self._columns)
         except InvalidInput:
             known = False
         if not known:  # A sparse column may first show up late.
-            shape = self._shape("")
+            shape = self._shape(100 * _SAMPLE_ROWS)
             self._columns = [resolve(name, shape) for name in wanted]
 
     def batches(self) -> Iterator[Batch]:
         parsed = f"json_transform(json, {literal(json.dumps(_structure(self._columns)))})"
-        query = f"SELECT {parsed} AS record, json IS NULL OR json[1] != '{{' AS broken FROM "
-        query += f"(SELECT json::VARCHAR AS json FROM {self._table})"
+        # A value that is not the list it should be comes out as null, and must not pass for an empty one.
+        lists = list(dict.fromkeys(steps[0] or "" for steps in self._columns if steps[1:2] == (None,)))
+        misfits = "".join(
+            f", CASE WHEN record.{identifier(key)} IS NULL THEN json_type(json, {literal(_pointer(key))}) != 'NULL' END"
+            for key in lists
+        )
+        query = f"""
+            SELECT record, json IS NULL OR json[1] != '{{' AS broken {misfits}
+            FROM (SELECT json::VARCHAR AS json, {parsed} AS record FROM {self._table})"""
         for batch in self._stream(query, _cells_per_row(self._columns)):
             broken = {"it is not a JSON object": np.flatnonzero(mask(batch["broken"]))}
+            for key, flags in zip(lists, batch.columns[2:], strict=True):
+                broken[f"{key!r} is not a list, as it is in other rows"] = np.flatnonzero(mask(flags))
             columns = []
             for steps in self._columns:
                 cells = Cells.within(batch["record"], steps)
@@ -89,13 +99,27 @@ class JsonLines(Source):
             numbers = (number for number, line in enumerate(text, 1) if line.strip(" \t\n\v\f"))
             return f"line {next(islice(numbers, row, None), row + 1)}"
 
-    def _shape(self, limit: str) -> Shape:
-        records = f"SELECT json FROM {self._table} WHERE json_type(json) = 'OBJECT' {limit}"
-        [(text,)] = self._database.sql(f"SELECT json_group_structure(json) FROM ({records})").fetchall()
-        shape: Shape = json.loads(text or "{}")
-        if not shape or not isinstance(shape, dict):
+    def _shape(self, rows: int) -> Shape:
+        """The shape of the first rows. Where they disagree, the commonest one holds."""
+        shapes = self._database.sql(f"""
+            SELECT json_structure(json)::VARCHAR AS shape FROM (FROM {self._table} LIMIT {rows})
+            WHERE shape LIKE '{{%' GROUP BY shape ORDER BY count(*) DESC, shape LIMIT {_SAMPLE_ROWS}""").fetchall()
+        if not shapes:
             raise InvalidInput("no line of it is a JSON object; JSON Lines has one whole object on each line")
-        return shape
+        parsed: list[Shape] = [json.loads(text) for (text,) in shapes]
+        return reduce(_merge, parsed)
+
+
+def _merge(first: Shape, second: Shape) -> Shape:
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first | {key: _merge(first.get(key, "NULL"), shape) for key, shape in second.items()}
+    if isinstance(first, list) and isinstance(second, list):
+        return [_merge(first[0], second[0])]
+    return second if first == "NULL" else first
+
+
+def _pointer(key: str) -> str:
+    return "/" + key.replace("~", "~0").replace("/", "~1")
 
 
 def _leaf(shape: Shape, steps: Steps) -> Shape:

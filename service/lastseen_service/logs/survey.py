@@ -1,0 +1,36 @@
+"""A first pass over a log, which checks all of it and names each column of each file by its content."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from lastseen_core.errors import TooLarge
+from lastseen_core.limits import MAX_PRODUCERS
+from lastseen_service.logs.reader import CHUNK, Log, Progress
+
+
+@dataclass(frozen=True)
+class Survey:
+    producers: dict[tuple[Path, str], str]  # By file and table.
+    events: Counter[str]
+
+
+def survey(log: Log, progress: Progress) -> Survey:
+    """A producer's name follows from its chunks alone, so the service knows them again in any file and any company."""
+    if (count := len(log.paths) * len(log.tables)) > MAX_PRODUCERS:
+        raise TooLarge(
+            f"files times id columns make {count:,}, and a model can recognise only {MAX_PRODUCERS:,} of them "
+            "when they come again; merge the files, or ingest fewer at a time"
+        )
+    digests: dict[tuple[Path, str], xxh3_128] = {}
+    events = Counter[str]()
+    for path, table, ids, times in log.chunks(progress):
+        digest = digests.setdefault((path, table), xxh3_128(f"{CHUNK} {table!a}".encode()))
+        digest.update(ids.tobytes())
+        digest.update(times.tobytes())
+        events[table] += len(ids)
+    if not digests:
+        raise log.nothing_found()
+    return Survey({key: f"ingest/{digest.hexdigest()}" for key, digest in digests.items()}, events)
