@@ -1,0 +1,100 @@
+"""`lastseen ingest`: feed an interaction log to a model."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import groupby
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lastseen_core.errors import Conflict, UnknownModel
+from lastseen_core.units import parse_duration
+from lastseen_service.cli.log_options import (
+    Files,
+    IdColumns,
+    SkipBadRows,
+    TimeColumn,
+    TimeFormat,
+    note_skipped,
+    progress_bars,
+)
+from lastseen_service.cli.options import Model, Token, Url, console, plain
+
+if TYPE_CHECKING:
+    from lastseen import Tracker
+    from lastseen_service.logs.reader import Log, Progress
+    from lastseen_service.logs.survey import Survey
+
+
+def ingest(
+    files: Files,
+    model: Model,
+    time: TimeColumn,
+    ids: IdColumns,
+    ttl: Annotated[str | None, typer.Option(help="Set the model's TTL, such as 30d.")] = None,
+    unit: Annotated[
+        str | None, typer.Option(help="The unit of numeric times: s, ms, us, ns or step. Else the model's, else s.")
+    ] = None,
+    time_format: TimeFormat = None,
+    skip_bad_rows: SkipBadRows = False,
+    url: Url = None,
+    token: Token = None,
+) -> None:
+    """Feed an interaction log to a model. Feeding it again adds to no count."""
+    from lastseen import Tracker
+    from lastseen_service.logs.reader import Log
+    from lastseen_service.logs.survey import survey
+
+    # The model is made only once the log has passed, as a wrong unit would be fixed for good.
+    unit = _unit_for(model, unit, url, token)
+    log = Log(files, time=time, ids=ids, unit=unit, time_format=time_format, skip_bad_rows=skip_bad_rows)
+    settings: dict[str, Any] = {"unit": unit}
+    if ttl is not None:
+        parse_duration(ttl, unit, "--ttl")
+        settings["ttl"] = ttl
+    with progress_bars("Checking", "Sending") as (checking, sending):
+        found = survey(log, checking)
+        Tracker(model, url, token=token, **settings).close()
+        _send(log, found, lambda producer: Tracker(model, url, token=token, producer=producer), sending)
+    note_skipped(log.skipped)
+    for table in log.tables:
+        console.print(plain(f"Sent {found.events[table]:,} sightings of {table!r} to model {model!r}."), soft_wrap=True)
+
+
+def _unit_for(model: str, given: str | None, url: str | None, token: str | None) -> str:
+    from lastseen._transport import HttpTransport
+
+    try:
+        fixed: str = HttpTransport(model, url, token).call("describe", {}, timeout=130)["unit"]
+    except UnknownModel:
+        return given or "s"
+    if given not in (None, fixed):
+        raise Conflict(f"--unit is {given!r}, but model {model!r} has the fixed unit {fixed!r}; use another --model")
+    return fixed
+
+
+def _send(log: "Log", found: "Survey", connect: Callable[[str], "Tracker"], progress: "Progress") -> None:
+    import torch
+
+    logging.getLogger("lastseen").addFilter(_not_about_order)
+    try:
+        for path, chunks in groupby(log.chunks(progress), key=lambda chunk: chunk.path):
+            with ExitStack() as stack:
+                trackers = {
+                    table: stack.enter_context(connect(found.producers[path, table]))
+                    for table in log.tables
+                    if (path, table) in found.producers
+                }
+                for _, table, ids, times in chunks:
+                    if table not in trackers:
+                        raise Conflict(f"{path} changed while it was being read; ingest it once it is complete")
+                    trackers[table].flush()  # So that at most one chunk of each column waits in memory.
+                    trackers[table].observe({table: torch.from_numpy(ids)}, timestamps={table: torch.from_numpy(times)})
+    finally:
+        logging.getLogger("lastseen").removeFilter(_not_about_order)
+
+
+def _not_about_order(record: logging.LogRecord) -> bool:
+    """A trainer is warned when its data is out of time order. A log may be, as no round runs while it is read."""
+    return "arrive already stale" not in str(record.msg)
