@@ -13,7 +13,7 @@ from lastseen_core import columns, replies, requests
 from lastseen_core.batch import Batch, parse_batch, parse_spans, partition_of
 from lastseen_core.entry import Entry, Registration
 from lastseen_core.errors import InvalidInput, TooLarge, UnknownModel
-from lastseen_core.limits import MAX_COUNT, MAX_NAME, MAX_TABLES
+from lastseen_core.limits import MAX_BATCH_IDS, MAX_COUNT, MAX_NAME, MAX_TABLES
 from lastseen_core.settings import Settings, check_model_name, merge_patch, parse_settings
 from lastseen_core.spans import NO_SPANS, spans_of, union
 from lastseen_core.units import check_not_ahead, likely_unit, parse_duration
@@ -46,13 +46,13 @@ class Api:
     def put(self, document: object) -> Document:
         """What GET returned may be sent back: the facts beside its settings are passed over."""
         given = replies.settings_in(document) if isinstance(document, dict) and "uid" in document else document
-        return self._describe(self._configure(lambda old: old.replaced(given) if old else parse_settings(given)))
+        return self._configure(lambda old: old.replaced(given) if old else parse_settings(given))
 
     def patch(self, patch: object) -> Document:
-        return self._describe(self._configure(lambda old: old.patched(patch) if old else _merged({}, patch)))
+        return self._configure(lambda old: old.patched(patch) if old else _merged({}, patch))
 
     def reset(self, patch: object) -> Document:
-        return self._describe(self._configure(lambda old: _merged(old.dump() if old else {}, patch), fresh=True))
+        return self._configure(lambda old: _merged(old.dump() if old else {}, patch), fresh=True)
 
     def describe(self, query: Document) -> Document:
         return self._describe(self._model(), requests.DescribeQuery.parse(query).producers)
@@ -66,8 +66,10 @@ class Api:
         model, request = self._model(), requests.BatchRequest.parse(document)
         if (request.producer is None) != (request.sequence is None):
             raise InvalidInput("producer and sequence go together; give both or neither")
+        if (size := getattr(request.values, "size", 0)) > MAX_BATCH_IDS:
+            raise TooLarge(f"values has {size:,} ids; the limit is {MAX_BATCH_IDS:,} a batch, so split it")
         origin = request.model_dump(include={"producer", "sequence", "part", "after"}) if request.producer else None
-        return self.observe(parse_batch(dict(request), model.settings.grain), origin, model)
+        return self.observe(parse_batch(vars(request), model.settings.grain), origin, model)
 
     def observe(self, batch: Batch, origin: Document | None, model: Registration | None = None) -> Document:
         model = model or self._model()
@@ -152,18 +154,18 @@ class Api:
             raise UnknownModel(f"there is no model {self._name!r}; create it with PUT /v1/models/{self._name}")
         return model
 
-    def _configure(self, change: Callable[[Settings | None], Settings], *, fresh: bool = False) -> Registration:
+    def _configure(self, change: Callable[[Settings | None], Settings], *, fresh: bool = False) -> Document:
         while True:
             old = self._host.registration(self._name)
             settings = change(old.settings if old else None)
             if old is None or fresh:
                 new = Registration(self._host.token(), 1, settings, frozenset(settings.tables))
             elif settings.dump() == old.settings.dump():
-                return old
+                return self._describe(old)
             else:
                 new = Registration(old.uid, old.revision + 1, settings, _with_tables(old, settings.tables))
             if self._host.swap(self._name, old, new):
-                return new
+                return replies.newborn(self._name, new) if new.revision == 1 else self._describe(new)
 
     def _register(self, model: Registration, tables: Sequence[str]) -> Registration:
         uid = model.uid

@@ -79,7 +79,7 @@ def partition_of(ids: Array, partitions: int) -> Array:
     """Part of the stored format: an id must reach the same partition in every release."""
     bits = ids.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (((bits >> np.uint64(32)) * np.uint64(partitions)) >> np.uint64(32)).astype(np.uint8)
+    return np.asarray(((bits >> np.uint64(32)) * np.uint64(partitions)) >> np.uint64(32), np.uint8)
 
 
 def parse_batch(fields: Document, grain: int) -> Batch:
@@ -96,7 +96,7 @@ def parse_batch(fields: Document, grain: int) -> Batch:
     if by_sample is not None:
         per_sample["timestamps"] = columns.times(by_sample, "sample_timestamps")
     elif isinstance(timestamps, int | float) or getattr(timestamps, "shape", None) == ():
-        one = np.reshape(timestamps, 1) if hasattr(timestamps, "shape") else [timestamps]
+        one = timestamps.reshape(1) if isinstance(timestamps, np.ndarray | np.generic) else [timestamps]
         per_id["timestamps"] = columns.times(one, "timestamps").repeat(len(values))
     else:
         given = columns.times([] if timestamps is None else timestamps, "timestamps")
@@ -157,7 +157,7 @@ class _Rows:
         self.lengths = _lengths(fields.get("lengths"), fields.get("offsets"), values)
         self.strides = _strides(fields.get("stride_per_key"), len(keys), len(self.lengths))
         self.firsts = np.append(0, self.strides.cumsum())
-        self.inverse = fields.get("inverse_indices")
+        self.inverse: Any = fields.get("inverse_indices")
 
     def spread(self, per_id: Document, per_sample: Document) -> tuple[Array, Document]:
         """The offset of each key, and every column with one entry per sighting."""

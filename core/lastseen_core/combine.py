@@ -62,7 +62,7 @@ def _number(
     One key at a time keeps the hash table in cache. Whether a value is new is a coin toss, so it is never branched on.
     """
     offsets = np.zeros(len(first_runs), np.int64)
-    found = 0
+    found: Any = 0
     for key in range(len(first_runs) - 1):
         own = runs[first_runs[key] : first_runs[key + 1]]
         total, size = 0, 16

@@ -71,6 +71,14 @@ class Model:
         if len(self._spans) > 256:
             _ = self.spans
 
+    def figures(self) -> Document:
+        """For the metrics."""
+        totals = {"sightings": self.sightings, "evicted": self.rounds.evicted, "sizes": self.tables.sizes()}
+        return totals | {"clock": self.clock, "round": self.rounds.latest}
+
+    def _do_nothing(self) -> None:
+        """Stands in for a read that was answered before a restart."""
+
     def _do_batch(self, origin: Document | None, **fields: Any) -> None:
         batch = Batch(**fields)
         counted = origin is None or self.producers.advance(**origin)
@@ -127,7 +135,7 @@ class Model:
         self.tables.compact()
         causes = np.bincount(ids["evicted"]["causes"], minlength=len(CAUSES)).tolist()
         summary = Summary(number, now, stamp, key, causes, len(ids["admitted"]["ids"]))
-        self.rounds.add(summary, sum(map(len, self.tables.indexes)))
+        self.rounds.add(summary, len(self.tables))
         return summary._asdict() | ids
 
     def _round(self, summary: Summary) -> Document:

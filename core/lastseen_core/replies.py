@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ def check_clock_rule(parts: Parts, unit: str) -> None:
             (start, end), ttl = facts["gap"], facts["ttl"]
             raise Held(
                 f"table {table!r} would lose {going:,} of its {size:,} ids at now={parts[0]['now']}, after a silence: "
-                f"the model accepted no timestamp for {format_duration(end - start, unit)} from {start}, and the TTL is "
+                f"the model accepted no timestamp for {format_duration(end - start, unit)} from {start}; the TTL is "
                 f"{format_duration(ttl, unit)}. If training paused, rounds resume once the data is a TTL past the "
                 f'silence; if bad data moved the clock, POST /clock {{"now": {start}}}; to evict anyway, use force'
             )
@@ -55,6 +56,14 @@ def description(parts: Parts, name: str, model: Registration) -> Document:
         "recent": recent,
         "producers": first["producers"],
     }
+
+
+def newborn(name: str, model: Registration) -> Document:
+    """The description of a model as it is created, for which no worker need be asked."""
+    sizes = dict.fromkeys(model.settings.tables, 0)
+    return description(
+        [{"clock": None, "round": 0, "sightings": 0, "sizes": sizes, "recent": [], "producers": {}}], name, model
+    )
 
 
 def settings_in(document: Document) -> Document:
@@ -98,6 +107,20 @@ def export(parts: Parts, settings: Settings) -> Document:
         if not settings.policy(name).scored:
             table.pop("score", None)
     return {"settings": settings.dump(), "spans": parts[0]["spans"].ravel(), "tables": tables}
+
+
+def as_json(reply: Any) -> Any:
+    """What JSON says differently from safetensors: causes by name, and null for a time that is not known."""
+    if isinstance(reply, list) and reply and isinstance(reply[0], dict):
+        return list(map(as_json, reply))
+    if not isinstance(reply, dict):
+        return reply
+    fields = {field: as_json(value) for field, value in reply.items()}
+    if isinstance(reply.get("causes"), np.ndarray):
+        fields["causes"] = np.array(CAUSES, object)[reply["causes"]].tolist()
+    if isinstance(reply.get("found"), np.ndarray):
+        fields["last_seen"] = np.where(reply["found"], reply["last_seen"].astype(object), np.array(None)).tolist()
+    return fields
 
 
 def _summed(parts: Parts, field: str) -> dict[str, int]:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from lastseen_core.errors import HistoryLost
 from lastseen_core.limits import MAX_ROUND_IDS, MAX_ROUNDS
+from lastseen_core.listing import CAUSES
 from lastseen_core.wire import Document
 
 
@@ -32,6 +33,8 @@ class Rounds:
     first_kept: int = 1
     """The ids of earlier rounds are gone. Their summaries stay longer, and equally long in every partition."""
     summaries: list[Summary] = field(default_factory=list)
+    evicted: list[int] = field(default_factory=lambda: [0] * len(CAUSES))
+    """By cause, over all rounds."""
 
     def summary(self, number: int) -> Summary | None:
         back = self.latest - number
@@ -43,6 +46,7 @@ class Rounds:
     def add(self, summary: Summary, tracked: int) -> None:
         """Rounds expire by their number, or once later ones hold far more ids than the tables do."""
         self.latest = summary.round
+        self.evicted = [total + more for total, more in zip(self.evicted, summary.causes, strict=True)]
         self.summaries = [*self.summaries[-MAX_ROUNDS:], summary]  # one extra, to know the stamp of the oldest cursor
         later, oldest = 0, summary.round
         for kept in reversed(self.summaries[-MAX_ROUNDS:]):

@@ -33,6 +33,7 @@ def capture(model: Model) -> tuple[Document, list[Callable[[], Document]]]:
         "producers": [(name, *progress) for name, progress in model.producers.progress.items()],
         "latest": model.rounds.latest,
         "first_kept": model.rounds.first_kept,
+        "evicted": model.rounds.evicted,
         "summaries": list(map(tuple, model.rounds.summaries)),
     }
 
@@ -54,7 +55,8 @@ def restore(model: Model, head: Document, chunks: Iterable[Document]) -> None:
         model.accept(head["spans"].copy())
         model.sightings = head["sightings"]
         model.producers.progress = {name: Progress(*progress) for name, *progress in head["producers"]}
-        model.rounds = Rounds(head["latest"], head["first_kept"], [Summary(*fields) for fields in head["summaries"]])
+        summaries = [Summary(*fields) for fields in head["summaries"]]
+        model.rounds = Rounds(head["latest"], head["first_kept"], summaries, head["evicted"])
         tables.pins = {name: columns.ids(ids).copy() for name, ids in head["pins"].items()}
         for index, size in zip(tables.indexes, head["sizes"], strict=True):
             index.reserve(size + size // 8)

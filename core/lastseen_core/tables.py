@@ -56,7 +56,11 @@ class Tables:
 
     @property
     def nbytes(self) -> int:
-        return sum(index.nbytes for index in self._indexes)
+        """The memory in use, less free rows, which new ids will take."""
+        return sum(index.nbytes - (len(index.records) - len(index)) * 8 * (index.width + 1) for index in self._indexes)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.indexes))
 
     def sizes(self) -> dict[str, int]:
         plain, scored = self.indexes

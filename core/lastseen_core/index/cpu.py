@@ -44,7 +44,7 @@ class CpuIndex(Index):
         each, every = (_NONE, counts) if isinstance(counts, int) else (counts.numpy(), 0)
         done = 0
         while True:
-            room = (self._top, self._limit, self._free.numpy(), self.sizes.numpy())
+            room: tuple[int, int, Any, Any] = (self._top, self._limit, self._free.numpy(), self.sizes.numpy())
             done, self._top, spare = kernels.merge(*self._map(), *room, *runs, times, each, every, rows, done)
             if spare < len(self._free):
                 self._free = self._free[:spare] if spare else self._free.new_empty(0)
