@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
 console = Console(highlight=False)
 
@@ -11,3 +12,8 @@ Model = Annotated[str, typer.Option(help="The model's name.", show_default=False
 Url = Annotated[str | None, typer.Option(help="The service. Else LASTSEEN_URL, else http://127.0.0.1:8470.")]
 Token = Annotated[str | None, typer.Option(help="A bearer token. Else LASTSEEN_TOKEN.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+
+def plain(text: str) -> Text:
+    """Users' text as text: neither Rich's markup nor a terminal's escapes."""
+    return Text("".join(character if character.isprintable() else ascii(character)[1:-1] for character in text))

@@ -1,0 +1,193 @@
+"""`candidates`, `evict`, `ages` and `explain`: one model's state, for people."""
+
+import datetime
+import secrets
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.bar import Bar
+from rich.table import Table
+from rich.text import Text
+
+from lastseen_core.errors import InvalidInput
+from lastseen_core.units import TICKS_PER_SECOND, format_duration
+from lastseen_service.cli.options import AsJson, Model, Token, Url, console, plain
+
+if TYPE_CHECKING:
+    from lastseen_core.requests import Operation
+    from lastseen_core.settings import Settings
+
+OnlyTable = Annotated[str | None, typer.Option("--table", help="Only this table.")]
+Now = Annotated[int | None, typer.Option(help="The time to measure ages from.", show_default="the model's clock")]
+Force = Annotated[bool, typer.Option("--force", help="Pass over the clock rule.")]
+
+_SHOWN = 5
+
+
+class _Service:
+    def __init__(self, model: str, url: str | None, token: str | None, as_json: bool) -> None:
+        from lastseen._transport import HttpTransport
+
+        self._transport, self._as_json = HttpTransport(model, url, token), as_json
+
+    def ask(self, operation: "Operation", document: dict[str, Any], key: str | None = None) -> Any:
+        return self._transport.request(operation, document, timeout=130, key=key).json()
+
+    def answer(self, operation: "Operation", document: dict[str, Any], key: str | None = None) -> Any:
+        """With --json, print the reply and end the command."""
+        reply = self._transport.request(operation, document, timeout=130, key=key)
+        if self._as_json:
+            typer.echo(reply.data)
+            raise typer.Exit
+        return reply.json()
+
+    def describe(self) -> "tuple[dict[str, Any], Settings]":
+        from lastseen_core.replies import settings_in
+        from lastseen_core.settings import Settings
+
+        description = self.ask("describe", {})
+        return description, Settings.parse(settings_in(description))
+
+
+def candidates(
+    model: Model,
+    table: OnlyTable = None,
+    now: Now = None,
+    ttl: Annotated[str | None, typer.Option(help="Try this TTL instead, such as 7d.")] = None,
+    min_bucket: Annotated[int | None, typer.Option(help="Take this age bucket and older instead.")] = None,
+    limit: Annotated[int | None, typer.Option(help="List at most this many ids a table.")] = None,
+    force: Force = False,
+    url: Url = None,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the ids that a round would evict. Changes nothing."""
+    service, limit = _Service(model, url, token, as_json), _SHOWN if limit is None and not as_json else limit
+    query = {"table": table, "now": now, "ttl": ttl, "min_bucket": min_bucket, "limit": limit, "force": force}
+    reply = service.answer("candidates", query)
+    description, settings = service.describe()
+    view = _table(
+        f"Candidates at {_moment(reply['now'], settings.unit)}", "tracked", "candidates", "share", "oldest ids"
+    )
+    for name, found in reply["tables"].items():
+        size, total = description["sizes"].get(name, 0), found["total"]
+        view.add_row(plain(name), f"{size:,}", f"{total:,}", f"{total / max(size, 1):.1%}", _some(found["ids"], total))
+    console.print(view)
+
+
+def evict(
+    model: Model, now: Now = None, force: Force = False, url: Url = None, token: Token = None, as_json: AsJson = False
+) -> None:
+    """Commit a round: its ids are forgotten, and trainers drop their rows."""
+    service = _Service(model, url, token, as_json)
+    reply = service.answer("evict", {"now": now, "force": force}, secrets.token_hex(16))
+    description, settings = service.describe()
+    view = _table(
+        f"Round {reply['round']} at {_moment(reply['now'], settings.unit)}", "evicted", "left", "causes", "oldest ids"
+    )
+    for name, gone in reply["tables"].items():
+        causes = ", ".join(f"{cause} {count:,}" for cause, count in Counter(gone["causes"]).items())
+        left = description["sizes"].get(name, 0)
+        view.add_row(plain(name), f"{gone['total']:,}", f"{left:,}", causes, _some(gone["ids"][:_SHOWN], gone["total"]))
+    console.print(view)
+
+
+def ages(
+    model: Model,
+    table: OnlyTable = None,
+    now: Now = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how long ago each table's ids were last seen."""
+    service = _Service(model, url, token, as_json)
+    reply = service.answer("ages", {"table": table, "now": now})
+    _, settings = service.describe()
+    edges = [format_duration(boundary, settings.unit) for boundary in reply["boundaries"]]
+    below, above = ("under", "from") if settings.right else ("up to", "over")
+    labels = [*(f"{below} {edge}" for edge in edges), f"{above} {edges[-1]}" if edges else "any"]
+    view = _table(f"Ages at {_moment(reply['now'], settings.unit)}", "age", "ids", "")
+    for name, found in reply["tables"].items():
+        for bucket, (label, count) in enumerate(zip(labels, found["counts"], strict=True)):
+            bar = Bar(max(*found["counts"], 1), 0, count, width=32, color="cyan")
+            view.add_row(plain(name if bucket == 0 else ""), label, f"{count:,}", bar)
+        view.add_section()
+    console.print(view)
+
+
+def explain(
+    model: Model,
+    ids: Annotated[
+        list[str] | None, typer.Argument(help="Ids. Text is hashed as `ingest` does.", metavar="ID...")
+    ] = None,
+    more: Annotated[list[str] | None, typer.Option("--id", help="The same, and the way to give a negative id.")] = None,
+    table: Annotated[str | None, typer.Option(help="Needed if the model has several.")] = None,
+    url: Url = None,
+    token: Token = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say when ids were last seen, and what the policy makes of them."""
+    import numpy as np
+
+    from lastseen_core.text_ids import text_id
+
+    service, texts = _Service(model, url, token, as_json), [*(ids or []), *(more or [])]
+    description, settings = service.describe()
+    tables = list(description["sizes"])
+    if not texts:
+        raise InvalidInput("give at least one id to explain")
+    if table not in tables and (table is not None or len(tables) != 1):
+        raise InvalidInput(f"--table must be one of the model's tables: {', '.join(map(repr, tables[:20])) or 'none'}")
+    table, numbers = tables[0] if table is None else table, np.array(list(map(text_id, texts)), np.int64)
+    reply = service.answer("lookup", {"table": table, "ids": numbers})
+    view = Table("id", "last seen", "age", "count", "verdict", title=plain(table), title_justify="left")
+    for at, text in enumerate(texts):
+        known = {field: column[at] for field, column in reply.items()}
+        name = plain(text if text == str(numbers[at]) else f"{text} = {numbers[at]}")
+        if not known["found"] or description["clock"] is None:
+            view.add_row(name, "", "", "", "seeded" if known["found"] else "not tracked: never seen, or evicted")
+            continue
+        age, unit = description["clock"] - known["last_seen"], settings.unit
+        verdict = _verdict(known, age, settings, table)
+        view.add_row(
+            name, _moment(known["last_seen"], unit), format_duration(age, unit), f"{known['count']:,}", verdict
+        )
+    console.print(view)
+
+
+def _verdict(known: dict[str, Any], age: int, settings: "Settings", table: str) -> str:
+    policy, unit = settings.policy(table), settings.unit
+    if known["pinned"]:
+        return "pinned: it never goes"
+    if policy.ttl is None:
+        notes = ["no TTL"]
+    elif age > policy.ttl:
+        notes = [f"stale: past the TTL of {format_duration(policy.ttl, unit)}"]
+    else:
+        notes = [f"live: {format_duration(policy.ttl - age, unit)} of its TTL left"]
+    if "score" in known:
+        notes.append(f"score {known['score']:.4g}" + ", below min_score" * (known["score"] < (policy.min_score or 0)))
+    notes += ["not yet admitted"] * (not known["admitted"])
+    notes += [f"may go by {policy.order} rank"] * bool(policy.capacity or policy.evict_share)
+    return "; ".join(notes)
+
+
+def _table(title: str, *columns: str) -> Table:
+    view = Table("table", title=title, title_justify="left", min_width=len(title))
+    for column in columns:
+        view.add_column(column, justify="left" if column in ("oldest ids", "causes", "") else "right", overflow="fold")
+    return view
+
+
+def _some(ids: list[int], total: int) -> Text:
+    return Text(" ".join(map(str, ids)) + " ..." * (total > len(ids)))
+
+
+def _moment(time: int | None, unit: str) -> str:
+    if time is None or unit == "step":
+        return "no time yet" if time is None else f"step {time}"
+    seconds = time // TICKS_PER_SECOND[unit]
+    dated = 10**8 < seconds < 10**11
+    return f"{datetime.datetime.fromtimestamp(seconds, datetime.UTC):%Y-%m-%d %H:%M:%S} UTC" if dated else str(time)

@@ -1,0 +1,134 @@
+"""The HTTP application."""
+
+import time
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from lastseen_core import wire
+from lastseen_core.api import Api
+from lastseen_core.errors import InvalidInput, LastseenError, Unavailable, UnsupportedMedia
+from lastseen_core.settings import explain
+from lastseen_service.gateway import bodies, calls, schemas
+from lastseen_service.gateway.access import Access
+from lastseen_service.gateway.calls import Call
+from lastseen_service.gateway.host import StoreHost
+from lastseen_service.gateway.metrics import Metrics
+
+
+def create_app(host: StoreHost, access: Access, ready: Callable[[], bool] = lambda: True) -> FastAPI:
+    app = FastAPI(
+        title="lastseen",
+        summary="Tracks when each embedding id was last seen, and says which to evict.",
+        version=version("lastseen"),
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    metrics = Metrics(host)
+    # Calls that wait for a worker have threads of their own, so that they can never keep batches waiting.
+    appending, asking = anyio.CapacityLimiter(32), anyio.CapacityLimiter(256)
+    for call in sorted(calls.CALLS, key=lambda call: call.operation != "batch"):
+        endpoint = _endpoint(call, host, access, metrics, appending if call.status == 202 else asking)
+        app.add_route(call.path, endpoint, [call.method])
+
+    @app.get("/v1/models", summary="List the models", responses=calls.problems(401, 403, 503))
+    def models(request: Request) -> schemas.Models:
+        grant = access.admit(request.headers)
+        names = filter(grant.covers, host.store.names())
+        return schemas.Models(models=[name for name in names if host.store.registration(name)])
+
+    @app.get("/healthz", summary="Whether this process runs")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz", summary="Whether batches can be accepted", responses=calls.problems(503))
+    def readyz() -> dict[str, str]:
+        host.store.names()
+        if not ready():
+            raise Unavailable("the worker is starting")
+        return {"status": "ready"}
+
+    plain_text: dict[Any, Any] = {200: {"content": {"text/plain": {}}}, **calls.problems(401, 403)}
+
+    @app.get("/metrics", summary="Prometheus metrics", response_class=Response, responses=plain_text)
+    def prometheus(request: Request) -> Response:
+        return Response(metrics.render(access.admit(request.headers).covers), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(LastseenError)
+    async def refuse(_: Request, error: LastseenError) -> Response:
+        return bodies.refusal(error)
+
+    @app.exception_handler(HTTPException)
+    async def misrouted(request: Request, error: HTTPException) -> Response:
+        detail = f"there is no call {request.method} {request.url.path!r:.200}; see /docs"
+        return bodies.problem(error.status_code, "no-such-call", detail, error.headers)
+
+    @app.exception_handler(Exception)
+    async def fail(_: Request, error: Exception) -> Response:
+        return bodies.problem(500, LastseenError.slug, "the gateway failed; its log has the cause")
+
+    _document(app)
+    return app
+
+
+def _endpoint(
+    call: Call, host: StoreHost, access: Access, metrics: Metrics, threads: anyio.CapacityLimiter
+) -> Callable[[Request], Awaitable[Response]]:
+    def answer(request: Request, media: str, body: bytes) -> Response:
+        """In a thread, since parsing a large body would hold up every other request."""
+        if media == wire.MEDIA_TYPE and not call.binary:
+            raise UnsupportedMedia(f"this call holds no ids, so it takes only {bodies.JSON}")
+        given = bodies.parse(media, body) if call.has_body else _query(call, request)
+        key = [request.headers.get("idempotency-key")] if call.commits_round else []
+        reply = getattr(Api(host, request.path_params["model"]), call.operation)(given, *key)
+        binary = call.binary and wire.MEDIA_TYPE in request.headers.get("accept", "")
+        return bodies.render(reply, call.status, binary=binary)
+
+    async def endpoint(request: Request) -> Response:
+        started, outcome = time.perf_counter(), LastseenError.slug
+        try:
+            access.admit(request.headers).require(request.path_params["model"], writes=call.writes)
+            media, body = await bodies.receive(request) if call.has_body else ("", b"")
+            response, outcome = await anyio.to_thread.run_sync(answer, request, media, body, limiter=threads), "ok"
+        except LastseenError as error:
+            response, outcome = bodies.refusal(error), error.slug
+        except ClientDisconnect:
+            response, outcome = Response(status_code=400), "disconnected"
+        finally:
+            metrics.record(call.operation, outcome, time.perf_counter() - started)
+        return response
+
+    return endpoint
+
+
+def _query(call: Call, request: Request) -> wire.Document:
+    try:
+        given = dict(request.query_params)
+        return call.takes.model_validate(given, strict=False).model_dump() if call.takes else {}
+    except ValidationError as error:
+        raise InvalidInput(explain(error.errors())) from None
+
+
+def _document(app: FastAPI) -> None:
+    """The model calls read their own bodies, so their OpenAPI entries come from the same table as their routes."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        if app.openapi_schema is None:
+            page = generate()
+            page["components"] = calls.components()
+            for call in calls.CALLS:
+                entry = {"summary": call.summary, "operationId": call.operation} | call.openapi()
+                page["paths"].setdefault(call.path, {})[call.method.lower()] = entry
+            for path in "/v1/models", "/metrics":
+                page["paths"][path]["get"]["security"] = [{}, {"bearer": []}]
+        return generate()
+
+    app.openapi = openapi  # type: ignore[method-assign]

@@ -1,0 +1,63 @@
+"""HTTP bodies to documents and back."""
+
+from typing import Any
+
+import numpy as np
+import orjson
+from fastapi import Request, Response
+
+from lastseen_core import replies, wire
+from lastseen_core.errors import InvalidInput, LastseenError, TooLarge, UnsupportedMedia
+from lastseen_core.limits import MAX_BINARY_BODY, MAX_JSON_BODY
+
+JSON = "application/json"
+PROBLEM = "application/problem+json"
+PROBLEM_TYPE = "urn:lastseen:problem:"
+
+_LIMITS = {JSON: MAX_JSON_BODY, "application/merge-patch+json": MAX_JSON_BODY, wire.MEDIA_TYPE: MAX_BINARY_BODY}
+
+
+async def receive(request: Request) -> tuple[str, bytes]:
+    """The media type and the body. One that is too large is refused before it is buffered."""
+    media = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    limit, pieces, size = _LIMITS.get(media, 0), [], int(request.headers.get("content-length", 0))
+    if size <= limit:
+        size = 0
+        async for piece in request.stream():
+            pieces.append(piece)
+            if (size := size + len(piece)) > limit:
+                break
+    if size > limit and not limit:
+        raise UnsupportedMedia(f"Content-Type is {media!r:.100}; send {JSON} or {wire.MEDIA_TYPE}")
+    if size > limit:
+        raise TooLarge(f"the body has at least {size:,} bytes; the limit for {media} is {limit >> 20} MiB, so split it")
+    return media, b"".join(pieces)
+
+
+def parse(media: str, body: bytes) -> Any:
+    if media == wire.MEDIA_TYPE:
+        return wire.decode(body)
+    try:
+        return orjson.loads(body or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise InvalidInput(f"the body is not JSON: {error}") from None
+
+
+def render(reply: wire.Document, status: int, *, binary: bool) -> Response:
+    if status == 204:
+        return Response(status_code=status)
+    if binary:
+        return Response(wire.encode(reply), status, media_type=wire.MEDIA_TYPE)
+    text = orjson.dumps(replies.as_json(reply), np.ascontiguousarray, orjson.OPT_SERIALIZE_NUMPY)
+    return Response(text, status, media_type=JSON)
+
+
+def problem(status: int, slug: str, detail: str, headers: Any = None) -> Response:
+    """RFC 9457."""
+    fields = {"type": PROBLEM_TYPE + slug, "title": slug.replace("-", " ").capitalize(), "status": status}
+    return Response(orjson.dumps(fields | {"detail": detail}), status, headers, PROBLEM)
+
+
+def refusal(error: LastseenError) -> Response:
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+    return problem(error.status, error.slug, str(error), headers.get(error.status))

@@ -1,0 +1,90 @@
+"""The API's calls, carried out through a store."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lastseen_core.entry import Entry, Registration
+from lastseen_core.errors import Busy, Conflict, Unavailable
+from lastseen_core.wire import Document
+from lastseen_service import journal
+from lastseen_service.journal import Health
+from lastseen_service.stores.base import REPLY_SECONDS, Log, Store
+
+_SILENT_SECONDS = 8  # longer than a standby takes to notice that a lease ran out
+_BYTES_HELD_PER_BYTE_LOGGED = 3  # at most, if every id in the backlog is new
+
+
+@dataclass(frozen=True)
+class StoreHost:
+    store: Store
+    max_backlog: int = 256 << 20
+    max_models: int = 256
+
+    wall = staticmethod(time.time)
+    token = staticmethod(journal.new_token)
+
+    def registration(self, name: str) -> Registration | None:
+        data = self.store.registration(name)
+        return None if data is None else Registration.unseal(data)
+
+    def swap(self, name: str, old: Registration | None, new: Registration | None) -> bool:
+        if old is None and len(set(self.store.names()) - {name}) >= self.max_models:
+            raise Conflict(f"there are {self.max_models} models, which is the limit; delete one, or raise --max-models")
+        replaced = old is None or new is None or old.uid != new.uid
+        if replaced and new:
+            self.log(name, new).create(journal.first_entry(new.uid))
+        swapped = self.store.swap(name, old.sealed if old else None, new.sealed if new else None)
+        if replaced and (unused := old if swapped else new):
+            self.log(name, unused).drop()
+        return swapped
+
+    def tell(self, name: str, model: Registration, entry: Entry, bodies: Sequence[Document]) -> None:
+        log = self.log(name, model)
+        backlog, statuses, _ = self._health(name, log, model)
+        if backlog > self.max_backlog:
+            raise Busy(f"model {name!r} has a backlog of {backlog >> 20} MiB, over the limit; is its worker running?")
+        growth = _BYTES_HELD_PER_BYTE_LOGGED * backlog // len(statuses)
+        if any(status.room is not None and status.room < growth for status in statuses):
+            raise Busy(f"the worker of model {name!r} is at its memory limit; evict, or raise its --max-memory")
+        self._append(name, log, entry, bodies, wants_reply=False)
+
+    def ask(self, name: str, model: Registration, entry: Entry, body: Document) -> list[Document]:
+        log, partitions = self.log(name, model), model.settings.partitions
+        health = self._health(name, log, model)
+        token = self._append(name, log, entry, [body] * partitions if body else [], wants_reply=True)
+        started = heard = time.monotonic()
+        replies = []
+        for number in range(partitions):
+            while (data := self.store.take_reply(journal.reply_name(token, number), 0.5)) is None:
+                before, health, now = health, self._health(name, log, model), time.monotonic()
+                if health.commits[number] != before.commits[number]:
+                    heard = now
+                if (current := self.registration(name)) is None or current.uid != model.uid:
+                    raise _gone(name)
+                if now > heard + _SILENT_SECONDS:
+                    raise Unavailable(f"no worker is serving partition {number} of model {name!r}; start one")
+                if now > started + REPLY_SECONDS:
+                    raise Unavailable(f"model {name!r} gave no answer in {REPLY_SECONDS} s; its worker is behind")
+            replies.append(data)
+        return list(map(journal.open_reply, replies))
+
+    def log(self, name: str, model: Registration) -> Log:
+        return self.store.log(name, model.uid, model.settings.partitions)
+
+    def _health(self, name: str, log: Log, model: Registration) -> Health:
+        health = Health.read(log, model.settings.partitions)
+        for status in health.statuses:
+            if status.failure:
+                raise Unavailable(f"model {name!r} has stopped: {status.failure}")
+        return health
+
+    def _append(self, name: str, log: Log, entry: Entry, bodies: Sequence[Document], *, wants_reply: bool) -> str:
+        token = journal.new_token()
+        if not journal.append(log, token, entry, bodies, wants_reply=wants_reply):
+            raise _gone(name)
+        return token
+
+
+def _gone(name: str) -> Unavailable:
+    return Unavailable(f"model {name!r} was deleted or reset during this request; send it again")

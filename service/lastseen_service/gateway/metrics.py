@@ -1,0 +1,85 @@
+"""Prometheus metrics: this gateway's requests, and what the workers report through the store."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from lastseen_core import wire
+from lastseen_core.errors import Damaged, Unavailable
+from lastseen_core.listing import CAUSES
+from lastseen_service.gateway.host import StoreHost
+from lastseen_service.journal import Health, facts_name
+
+
+class Metrics:
+    def __init__(self, host: StoreHost) -> None:
+        self._host, self._registry = host, CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        self._requests = Counter("lastseen_requests", "Requests.", ["call", "outcome"], registry=self._registry)
+        self._seconds = Histogram("lastseen_request_seconds", "Time to answer.", ["call"], registry=self._registry)
+
+    def record(self, call: str, outcome: str, seconds: float) -> None:
+        """`outcome` is "ok" or a problem's slug."""
+        self._requests.labels(call, outcome).inc()
+        self._seconds.labels(call).observe(seconds)
+
+    def render(self, visible: Callable[[str], bool]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Models(self._host, visible))
+
+
+class _Models:
+    """One reading of the store."""
+
+    def __init__(self, host: StoreHost, visible: Callable[[str], bool]) -> None:
+        self._host, self._visible = host, visible
+        self._families: dict[str, Metric] = {}
+
+    def collect(self) -> Iterator[Metric]:
+        reachable = True
+        try:
+            for name in filter(self._visible, self._host.store.names()):
+                try:
+                    self._read(name)
+                except Damaged:
+                    self._add("stopped", _STOPPED, 1, model=name, partition=0)
+        except Unavailable:
+            reachable = False
+        self._add("store_up", "Whether the store answers.", reachable)
+        yield from self._families.values()
+
+    def _read(self, name: str) -> None:
+        if (model := self._host.registration(name)) is None:
+            return
+        log, partitions = self._host.log(name, model), model.settings.partitions
+        health, values = Health.read(log, partitions), log.values([facts_name(p) for p in range(partitions)])
+        self._add("backlog_bytes", "Log that is acknowledged and not yet applied.", health.backlog, model=name)
+        for number, (status, commits) in enumerate(zip(health.statuses, health.commits, strict=True)):
+            where = {"model": name, "partition": number}
+            self._add("stopped", _STOPPED, status.failure is not None, **where)
+            self._add("worker_commits_total", "Rises about once a second while a worker serves it.", commits, **where)
+            if status.room is not None:
+                self._add("worker_room_bytes", "Memory left below the worker's limit.", status.room, **where)
+            if (data := values.get(facts_name(number))) is None:
+                continue
+            facts = wire.unseal(data, "a worker's figures")
+            kernels = {"kernels": facts["kernels"], "device": facts["device"]}
+            self._add("worker_info", "Which kernels run, and where.", 1, **where, **kernels)
+            self._add("memory_bytes", "Memory that the tables use.", facts["bytes"], **where)
+            self._add("round", "The latest round.", facts["round"], **where)
+            self._add("sightings_total", "Occurrences counted.", facts["sightings"], **where)
+            if facts["clock"] is not None:
+                self._add("clock", "The largest timestamp accepted.", facts["clock"], **where)
+            for cause, count in zip(CAUSES, facts["evicted"], strict=True):
+                self._add("evicted_total", "Ids evicted.", count, **where, cause=cause)
+            for table, size in facts["sizes"].items():
+                self._add("ids", "Ids tracked.", size, **where, table=table)
+
+    def _add(self, name: str, about: str, value: float, **labels: object) -> None:
+        if name not in self._families:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            self._families[name] = kind(f"lastseen_{name}", about)
+        self._families[name].add_sample(f"lastseen_{name}", {key: str(text) for key, text in labels.items()}, value)
+
+
+_STOPPED = "Whether the partition met a log entry that it cannot apply."

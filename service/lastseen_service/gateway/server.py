@@ -1,0 +1,68 @@
+"""Listening, and draining on SIGTERM."""
+
+import contextlib
+import logging
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvicorn
+from fastapi import FastAPI
+
+from lastseen_core.errors import InvalidInput, Unavailable
+
+logger = logging.getLogger("lastseen.gateway")
+
+_DRAIN_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Listener:
+    """Bound at once, so that a port in use is reported before anything slow starts."""
+
+    socket: socket.socket
+    certificate: Path | None
+    key: Path | None
+
+    @classmethod
+    def bind(cls, host: str, port: int, certificate: Path | None = None, key: Path | None = None) -> "Listener":
+        if key and not certificate:
+            raise InvalidInput("--tls-key needs --tls-cert")
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return cls(socket.create_server((host, port), family=family, backlog=2048), certificate, key)
+        except OSError as error:
+            cause = str(error.strerror).partition(" (while")[0]
+            raise Unavailable(
+                f"cannot listen on {host} port {port}: {cause}; choose another --host or --port"
+            ) from None
+
+    @property
+    def url(self) -> str:
+        host, port = self.socket.getsockname()[:2]
+        return f"{'https' if self.certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+    def serve(self, app: FastAPI) -> None:
+        """Returns after SIGTERM or SIGINT, once the requests under way are answered."""
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            ssl_certfile=self.certificate,
+            ssl_keyfile=self.key,
+        )
+        try:
+            config.load()
+        except OSError as error:
+            raise InvalidInput(f"cannot use the TLS certificate {self.certificate} and its key: {error}") from None
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises the signal again when it has drained
+        logger.info("listening on %s", self.url)
+        with contextlib.suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([self.socket])

@@ -1,0 +1,84 @@
+"""The store: the only channel between gateways and workers. It holds bytes, and knows nothing of their meaning.
+
+Every write is durable before it returns, except replies. Any call may raise `Unavailable`, and a write that
+does may still have happened.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+APPENDED = "appended"
+"""The value that adds up the weight of every entry so far."""
+REPLY_SECONDS = 120
+
+
+def commits(partition: int) -> str:
+    """The value that counts a partition's commits. While it rises, a worker is alive."""
+    return f"commits/{partition}"
+
+
+class Stored(NamedTuple):
+    position: int
+    """Consecutive from 1."""
+    token: str
+    """Unique to the entry, and the name of its bodies."""
+    header: bytes
+
+
+class Log(Protocol):
+    """All that is kept of one model: entries in order, a few small values, and each partition's blobs."""
+
+    def create(self, first: Stored) -> None: ...
+
+    def drop(self) -> None: ...
+
+    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> bool:
+        """Store `bodies[p]` as the blob `token` of partition `p`, then the entry. False if the log is gone."""
+
+    def read(self, after: int, limit: int, wait: float = 0) -> list[Stored]:
+        """The entries that follow a position, waiting up to `wait` seconds for the first."""
+
+    def values(self, names: Sequence[str] | None = None) -> dict[str, bytes]:
+        """Those of the named values that exist, or all."""
+
+    def acquire(self, partition: int, owner: str, fence: str, seconds: float) -> int | None:
+        """Take the lease if it has run out or `owner` had it. Returns the count of commits, or None."""
+
+    def commit(
+        self, partition: int, fence: str, seen: int, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
+    ) -> int | None:
+        """Renew the lease, set or delete values, and delete the entries before `trim`: all of it, or none.
+
+        Returns the new count of commits. Returns None if the lease has another fence, or if the count is below
+        `seen`, which means that the store went back.
+        """
+
+    def put(self, partition: int, name: str, data: bytes) -> None: ...
+
+    def get(self, partition: int, names: Sequence[str]) -> list[bytes | None]: ...
+
+    def blobs(self, partition: int) -> list[str]: ...
+
+    def delete(self, partition: int, names: Sequence[str]) -> None: ...
+
+
+class Store(Protocol):
+    def names(self) -> list[str]:
+        """Every model, and perhaps some that have just been deleted."""
+
+    def registration(self, name: str) -> bytes | None: ...
+
+    def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
+        """Set a model's registration if it is still `old`."""
+
+    def log(self, name: str, uid: str, partitions: int) -> Log: ...
+
+    def reply(self, name: str, data: bytes) -> None:
+        """Leave a reply, which is dropped if nobody takes it within `REPLY_SECONDS`."""
+
+    def take_reply(self, name: str, wait: float) -> bytes | None: ...
+
+
+def slices(data: bytes, size: int = 32 << 20) -> list[memoryview]:
+    """Pieces that are far below what either store can hold in one value."""
+    return [memoryview(data)[at : at + size] for at in range(0, len(data), size)]

@@ -1,0 +1,1 @@
+"""The worker: it holds the tables in memory, and applies each model's log to them."""

@@ -1,0 +1,77 @@
+"""The worker process: find the partitions of its shard, and give each a keeper."""
+
+import logging
+import signal
+import threading
+from pathlib import Path
+
+import torch
+
+from lastseen_core.entry import Registration
+from lastseen_core.errors import Damaged, Unavailable
+from lastseen_core.index import choose
+from lastseen_core.warm import warm_up
+from lastseen_service.journal import new_token
+from lastseen_service.stores.base import Store
+from lastseen_service.worker.keeper import Duty, Keeper
+from lastseen_service.worker.memory import default_limit, release_memory
+from lastseen_service.worker.options import WorkerOptions
+
+logger = logging.getLogger("lastseen.worker")
+
+_SCAN_SECONDS = 0.1
+
+
+class Worker:
+    def __init__(self, store: Store, options: WorkerOptions) -> None:
+        torch.set_num_threads(1)  # partitions are the parallelism; torch's own threads would spin beside the gateway
+        kernels = choose(options.device)
+        warm_up(kernels)
+        release_memory()
+        self._options, self._limit = options, options.max_memory or default_limit(kernels.device)
+        self._duty = Duty(store, kernels, options.owner or new_token(), options.snapshot_bytes, self._room)
+        self._keepers: list[Keeper] = []
+        logger.info(
+            "worker %d/%d runs %s kernels on %s", options.shard.number, options.shard.of, kernels.name, kernels.device
+        )
+
+    def run(self, health_file: Path | None = None) -> None:
+        """Returns after SIGTERM or SIGINT, once its leases are handed back."""
+        stop, outage = threading.Event(), False
+        for number in signal.SIGTERM, signal.SIGINT:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+        while not stop.is_set():
+            try:
+                self._scan()
+                if health_file:
+                    health_file.touch()
+                outage = False
+            except Unavailable as error:
+                if not outage:
+                    logger.error("%s; trying again until it is back", error)
+                outage = True
+            stop.wait(_SCAN_SECONDS)
+        for keeper in self._keepers:
+            keeper.stopping.set()
+        for keeper in self._keepers:
+            keeper.join()
+
+    def _scan(self) -> None:
+        store, options = self._duty.store, self._options
+        self._keepers = [keeper for keeper in self._keepers if keeper.is_alive()]
+        kept = {(keeper.uid, keeper.number) for keeper in self._keepers}
+        for name in store.names():
+            if (data := store.registration(name)) is None:
+                continue
+            try:
+                registration = Registration.unseal(data)
+            except Damaged:
+                continue  # every request for this model says so
+            for number in range(registration.settings.partitions):
+                if options.shard.holds(name, number) and (registration.uid, number) not in kept:
+                    self._keepers.append(keeper := Keeper(self._duty, name, registration, number))
+                    keeper.start()
+
+    def _room(self) -> int:
+        return self._limit - sum(keeper.nbytes for keeper in self._keepers)

@@ -1,0 +1,125 @@
+"""A partition's rounds and snapshots in the store, and the trimming that they allow.
+
+Both are written the same way: first as blobs whose names no other lease can use, then as one small fenced value that
+points at them. Until that value is committed, they do not exist. The two newest snapshots are kept, with the log
+since the older, so one damaged chunk loses nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from lastseen_core import wire
+from lastseen_core.errors import Damaged
+from lastseen_core.wire import Document
+from lastseen_service.journal import token_age
+from lastseen_service.stores.base import slices
+from lastseen_service.worker.lease import Lease
+
+_ORPHAN_SECONDS = 3600  # a body is written just before its entry; this long after, the entry is never coming
+
+
+class Mark(NamedTuple):
+    """A place in the log."""
+
+    position: int
+    token: str
+    applied: int = 0
+    """The weight of the entries so far."""
+
+
+class Saved(NamedTuple):
+    mark: Mark
+    first_round: int = 1
+    prefix: str = ""
+    blobs: int = 0
+    """0 stands for the empty model that every log starts from."""
+    nbytes: int = 0
+
+
+class Vault:
+    def __init__(self, lease: Lease, uid: str, partitions: int) -> None:
+        self._lease, self._log, self._partition = lease, lease.log, lease.partition
+        self._partitions, self._origin = partitions, Saved(Mark(1, uid))
+        self.snapshots = self._manifest(self._log.values([_manifest_name(lease.partition)]), lease.partition)
+        """Newest first."""
+
+    def fetch(self, number: int) -> Document | None:
+        name = self._round_name(number)
+        if (pointer := self._log.values([name]).get(name)) is None:
+            return None
+        pieces = self._log.get(self._partition, wire.unseal(pointer, f"round {number}")["blobs"])
+        return wire.unseal(b"".join(piece or b"" for piece in pieces), f"round {number}")
+
+    def keep(self, number: int, ids: Document) -> None:
+        pieces = {f"round/{self._lease.fence}/{number}/{at}": piece for at, piece in enumerate(slices(wire.seal(ids)))}
+        for name, piece in pieces.items():
+            self._log.put(self._partition, name, bytes(piece))
+        self._lease.commit({self._round_name(number): wire.seal({"blobs": list(pieces)})})
+
+    def load(self, saved: Saved) -> Iterator[Document]:
+        """The head, then the chunks."""
+        for at in range(saved.blobs):
+            (data,) = self._log.get(self._partition, [f"{saved.prefix}/{at}"])
+            yield wire.unseal(data, f"chunk {at} of the snapshot at log entry {saved.mark.position}")
+
+    def save(self, mark: Mark, head: Document, chunks: list[Callable[[], Document]]) -> None:
+        """Empties `chunks` as it goes, so that each one's memory is freed once it is stored."""
+        prefix, blobs, nbytes = f"snapshot/{self._lease.fence}/{mark.position}", 0, 0
+        chunks.append(head.copy)
+        while chunks:
+            data = wire.seal(chunks.pop(0 if blobs else -1)())
+            self._log.put(self._partition, f"{prefix}/{blobs}", data)
+            blobs, nbytes = blobs + 1, nbytes + len(data)
+        self._replace([Saved(mark, head["first_kept"], prefix, blobs, nbytes), self.snapshots[0]])
+
+    def _replace(self, snapshots: list[Saved]) -> None:
+        """Commit a manifest, and delete what nothing can need any more.
+
+        Blobs are listed before the commit. If it succeeds, the lease was ours all along, so none of those listed can be
+        the unfinished work of a later holder.
+        """
+        floor, blobs = snapshots[-1], self._log.blobs(self._partition)
+        positions, values = self._positions(), self._log.values()
+        others = [self._manifest(values, other)[-1] for other in range(self._partitions) if other != self._partition]
+        rounds = {
+            int(name.rpartition("/")[2]): data for name, data in values.items() if name.startswith(self._round_name(""))
+        }
+        changes: dict[str, bytes | None] = {self._round_name(n): None for n in rounds if n < floor.first_round}
+        listed = [(tuple(saved.mark), *saved[1:]) for saved in snapshots]
+        changes[_manifest_name(self._partition)] = wire.seal({"snapshots": listed})
+        self._lease.commit(changes, trim=min(saved.mark.position for saved in [floor, *others]))
+        self.snapshots = snapshots
+        pointed = {name for pointer in rounds.values() for name in wire.unseal(pointer, "a round")["blobs"]}
+
+        def needed(name: str) -> bool:
+            match name.split("/"):
+                case ["snapshot", *_]:
+                    return any(name.startswith(f"{saved.prefix}/") for saved in snapshots)
+                case ["round", fence, number, _]:
+                    return int(number) >= floor.first_round and (name in pointed or fence == self._lease.fence)
+            return positions[name] > floor.mark.position if name in positions else token_age(name) < _ORPHAN_SECONDS
+
+        self._log.delete(self._partition, [name for name in blobs if not needed(name)])
+
+    def _positions(self) -> dict[str, int]:
+        positions, after = {}, 0
+        while entries := self._log.read(after, 512):
+            positions.update({stored.token: stored.position for stored in entries})
+            if len(entries) < 512:
+                break
+            after = entries[-1].position
+        return positions
+
+    def _manifest(self, values: dict[str, bytes], partition: int) -> list[Saved]:
+        if (data := values.get(_manifest_name(partition))) is None:
+            return [self._origin]
+        if not (listed := wire.unseal(data, "the list of snapshots")["snapshots"]):
+            raise Damaged("the list of snapshots is empty")
+        return [Saved(Mark(*mark), *rest) for mark, *rest in listed]
+
+    def _round_name(self, number: int | str) -> str:
+        return f"round/{self._partition}/{number}"
+
+
+def _manifest_name(partition: int) -> str:
+    return f"snapshots/{partition}"
