@@ -1,1 +1,61 @@
 """Track when embedding ids were last seen, and learn which to evict."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lastseen_core.errors import (
+    Busy,
+    Conflict,
+    Damaged,
+    Forbidden,
+    Held,
+    HistoryLost,
+    InvalidInput,
+    LastseenError,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    UnknownModel,
+)
+
+if TYPE_CHECKING:
+    from lastseen._collate import collate
+    from lastseen._dynamic import DynamicEmbedding, DynamicEmbeddingBag
+    from lastseen._follower import Follower
+    from lastseen._jagged import JaggedTensorWithTimestamp, Padded
+    from lastseen._keyed import KeyedJaggedTensorWithTimestamp
+    from lastseen._reset import reset_rows
+    from lastseen._results import Ages, Candidates, Evictions, Lookup
+    from lastseen._tracker import Tracker
+    from lastseen_core.text_ids import hash_ids
+
+# Loaded on first use, so that the command line and the errors do not wait for torch.
+_HOMES = {
+    "lastseen._collate": ["collate"],
+    "lastseen._dynamic": ["DynamicEmbedding", "DynamicEmbeddingBag"],
+    "lastseen._follower": ["Follower"],
+    "lastseen._jagged": ["JaggedTensorWithTimestamp", "Padded"],
+    "lastseen._keyed": ["KeyedJaggedTensorWithTimestamp"],
+    "lastseen._reset": ["reset_rows"],
+    "lastseen._results": ["Ages", "Candidates", "Evictions", "Lookup"],
+    "lastseen._tracker": ["Tracker"],
+    "lastseen_core.text_ids": ["hash_ids"],
+}
+
+__all__ = [
+    "Ages", "Busy", "Candidates", "Conflict", "Damaged", "DynamicEmbedding", "DynamicEmbeddingBag", "Evictions",
+    "Follower", "Forbidden", "Held", "HistoryLost", "InvalidInput", "JaggedTensorWithTimestamp",
+    "KeyedJaggedTensorWithTimestamp", "LastseenError", "Lookup", "Padded", "TooLarge", "Tracker", "Unauthorized",
+    "Unavailable", "UnknownModel", "collate", "hash_ids", "reset_rows",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(home), name)
+        raise AttributeError(f"module 'lastseen' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,68 @@
+"""A reader's place in a model's rounds, and how it catches up on rounds that it did not commit."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lastseen._remote import Remote, chunks, joined
+from lastseen_core.columns import Array
+from lastseen_core.errors import HistoryLost
+from lastseen_core.wire import Document
+
+_NOTHING = {"ids": np.empty(0, np.int64), "causes": np.empty(0, np.uint8), "admitted": np.empty(0, np.int64)}
+
+
+class Cursor(NamedTuple):
+    uid: str
+    round: int
+    stamp: str
+
+    @classmethod
+    def latest(cls, description: Document) -> "Cursor":
+        return cls(description["uid"], description["round"], description["stamp"] or "")
+
+    def past(self, rounds: Sequence[Document]) -> "Cursor":
+        return Cursor(self.uid, rounds[-1]["round"], rounds[-1]["stamp"]) if rounds else self
+
+    def missed(self, remote: Remote, description: Document, timeout: float) -> list[Document]:
+        if description["uid"] != self.uid:
+            raise HistoryLost("the model was created anew or reset")
+        return [] if Cursor.latest(description) == self else self.read(remote, None, timeout)
+
+    def read(self, remote: Remote, limit: int | None, timeout: float) -> list[Document]:
+        query = {"after": self.round, "stamp": self.stamp or None, "limit": limit}
+        rounds: list[Document] = remote.transport.call("rounds", query, timeout=timeout)["rounds"]
+        return rounds
+
+
+def net_effect(remote: Remote, missed: Sequence[Document], own: Sequence[Document], timeout: float) -> Document:
+    """By table, what to drop and admit now. Since a missed round, an id may have come back, or gone again."""
+    tables = nothing(remote.tables)
+    for name in {name: None for round_ in [*missed, *own] for name in round_["tables"]}:
+        late, fresh = ([r["tables"][name] for r in rounds if name in r["tables"]] for rounds in (missed, own))
+        if late:
+            old = _stacked(late)
+            gone, still = ~_known(remote, name, old["ids"], timeout), _known(remote, name, old["admitted"], timeout)
+            kept = {"ids": old["ids"][gone], "causes": old["causes"][gone], "admitted": old["admitted"][still]}
+            both = _stacked([kept, *fresh])
+            ids, admitted = (np.sort(np.unique(both[field], return_index=True)[1]) for field in ("ids", "admitted"))
+            fresh = [{"ids": both["ids"][ids], "causes": both["causes"][ids], "admitted": both["admitted"][admitted]}]
+        tables[name] = fresh[0]
+    return tables
+
+
+def nothing(tables: Sequence[str]) -> Document:
+    return dict.fromkeys(tables, _NOTHING)
+
+
+def _stacked(tables: list[Document]) -> Document:
+    return {field: np.concatenate([table[field] for table in tables]) for field in _NOTHING}
+
+
+def _known(remote: Remote, table: str, ids: Array, timeout: float) -> Array:
+    if not len(ids):
+        return np.empty(0, bool)
+    replies = [remote.transport.call("lookup", {"table": table, "ids": some}, timeout=timeout) for some in chunks(ids)]
+    found: Array = joined(replies)["found"]
+    return found

@@ -1,0 +1,94 @@
+"""What a tracker and a follower share: reading a model, and applying rounds to attached modules."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lastseen._attach import find_targets
+from lastseen._remote import Remote, joined
+from lastseen._results import Ages, Candidates, Evictions, Lookup
+from lastseen._target import Target
+from lastseen_core import columns
+from lastseen_core.columns import Array
+from lastseen_core.settings import Settings
+from lastseen_core.units import Unit
+from lastseen_core.wire import Document
+
+Ids = Tensor | Array | Sequence[int]
+
+
+class Reader:
+    """None of these calls is collective."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+        self._targets: list[Target] = []
+
+    @property
+    def settings(self) -> Settings:
+        """As last heard from the service."""
+        return self._remote.settings
+
+    @property
+    def unit(self) -> Unit:
+        return self.settings.unit
+
+    def attach(self, module: Any, optimizer: Any = None, *, tables: Any = None) -> None:
+        """From now on, apply each round to the embeddings in `module`, and to their state in `optimizer`."""
+        for target in find_targets(module, optimizer, tables):
+            target.configure(self.settings)
+            self._targets.append(target)
+
+    def describe(self) -> Document:
+        """The model's settings, clock, latest round and table sizes, as GET /v1/models/{model} gives them."""
+        self._settle()
+        return self._remote.learn(self._remote.call("describe", {}))
+
+    def candidates(
+        self,
+        table: str | None = None,
+        *,
+        now: int | None = None,
+        ttl: int | str | None = None,
+        min_bucket: int | None = None,
+        limit: int | None = None,
+        force: bool = False,
+    ) -> Candidates:
+        """What a round would evict at `now`, by default the model's clock. Raises `Held` under the clock rule."""
+        self._settle()
+        query = {"table": table, "now": as_time(now), "ttl": ttl, "min_bucket": min_bucket, "limit": limit}
+        return Candidates(self._remote.call("candidates", query | {"force": force}))
+
+    def ages(self, table: str | None = None, *, now: int | None = None) -> Ages:
+        self._settle()
+        return Ages(self._remote.call("ages", {"table": table, "now": as_time(now)}))
+
+    def lookup(self, table: str, ids: Ids) -> Lookup:
+        self._settle()
+        return Lookup.of(joined(self._remote.for_ids("lookup", table, as_ids(ids))))
+
+    def _settle(self) -> None:
+        """Make sure that a read sees all that this object has sent."""
+
+    def _apply(self, evictions: Evictions) -> Evictions:
+        for target in self._targets:
+            target.configure(self.settings)
+            target.apply(evictions, evictions.admitted)
+        return evictions
+
+
+def as_ids(ids: Ids) -> Array:
+    if isinstance(ids, Tensor | np.ndarray):
+        return columns.ids((ids.numpy(force=True) if isinstance(ids, Tensor) else ids).reshape(-1))
+    return columns.ids([i.item() if hasattr(i, "item") else i for i in ids] if hasattr(ids, "__iter__") else ids)
+
+
+def as_time(now: Any) -> int | None:
+    """A number or a one-element tensor, by the same rules as a timestamp."""
+    if now is None:
+        return None
+    array = now.numpy(force=True) if isinstance(now, Tensor) else now
+    given = array.reshape(1) if isinstance(array, np.ndarray | np.generic) and array.size == 1 else [array]
+    return int(columns.times(given, "now")[0])

@@ -1,0 +1,126 @@
+"""One training run's dealings with a model's rounds: what its checkpoint holds, and what an `evict` should do.
+
+The trainer's weights are precious and the service's table is not, so every doubt here ends in evicting later.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lastseen._cursor import Cursor, net_effect
+from lastseen._remote import Remote
+from lastseen_core.errors import Held, HistoryLost, InvalidInput
+from lastseen_core.units import INT64_MIN
+from lastseen_core.wire import Document
+
+_VERSION = 1
+
+
+class Report(NamedTuple):
+    """What a rank says once it has flushed."""
+
+    producer: str
+    sequence: int
+    now: int | None
+
+
+class Decision(NamedTuple):
+    """Made by one rank for all."""
+
+    description: Document
+    cursor: Cursor
+    tables: Document
+    now: int | None = None
+    reason: str | None = None
+    """Why no round was started."""
+    lost: bool = False
+
+
+@dataclass
+class Run:
+    """Equal on every rank."""
+
+    id: str
+    cursor: Cursor
+    first_step: int
+    """The model's step when the run began."""
+    checked: int = 0
+    """The service is known to have lost no batch up to this number, or the loss has been repaired."""
+    quiet_until: int = INT64_MIN
+    """After lost history, no round is started until `now` is past this."""
+    seen: int = 0
+    """The highest number that the service had when this process began. Below it, the run is replaying."""
+
+    def producer(self, world: int, rank: int) -> str:
+        return f"{self.id}/{world}/{rank}"
+
+    def state(self, world: int, sequence: int) -> dict[str, Any]:
+        """Fixed keys and plain values, as distributed checkpoints and `weights_only` loading need."""
+        fields = {
+            "run": self.id,
+            "first_step": self.first_step,
+            "checked": self.checked,
+            "quiet_until": self.quiet_until,
+        }
+        return {"version": _VERSION, "world": world, "step": sequence} | fields | self.cursor._asdict()
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Run":
+        check_state(state, cls("", Cursor("", 0, ""), 0).state(1, 0))
+        cursor = Cursor(state["uid"], state["round"], state["stamp"])
+        return cls(state["run"], cursor, state["first_step"], state["checked"], state["quiet_until"])
+
+    def decide(
+        self, remote: Remote, reports: Sequence[Report], request: Document, key: str, timeout: float
+    ) -> Decision:
+        """One attempt, which changes nothing here. The key makes another attempt safe."""
+        description = remote.describe(f"{self.id}/", timeout=timeout)
+        now = request["now"]
+        try:
+            missed = self.cursor.missed(remote, description, timeout)
+            self._check_batches(description["producers"], reports)
+            own, reason = [], self._reason_to_wait(reports[0].sequence, now, missed, request["force"])
+            if reports[0].sequence < self.seen:
+                due = [r["now"] is None or (now is not None and r["now"] <= now) for r in missed]
+                missed = missed[: [*due, False].index(False)]
+            if reason is None:
+                try:
+                    own = [remote.transport.call("evict", request, timeout=timeout, key=key)]
+                except Held as held:
+                    reason = str(held)
+            if own and (between := own[0]["round"] - self.cursor.past(missed).round - 1):
+                if between > 0:
+                    missed += self.cursor.past(missed).read(remote, between, timeout)
+                else:
+                    own = []  # an earlier attempt committed it, so it is among the missed
+        except HistoryLost as error:
+            return Decision(description, Cursor.latest(description), {}, now, str(error).partition("; ")[0], lost=True)
+        tables = net_effect(remote, missed, own, timeout)
+        return Decision(description, self.cursor.past(missed + own), tables, own[0]["now"] if own else now, reason)
+
+    def advanced(self, decision: Decision, reports: Sequence[Report]) -> "Run":
+        return dataclasses.replace(self, cursor=decision.cursor, checked=max(report.sequence for report in reports))
+
+    def _check_batches(self, producers: Document, reports: Sequence[Report]) -> None:
+        for rank, report in enumerate(reports):
+            known = producers.get(report.producer, {"sequence": 0, "gap": None})
+            if known["sequence"] < report.sequence or self.checked < (known["gap"] or 0) <= report.sequence:
+                raise HistoryLost(f"the service is missing batches that rank {rank} sent")
+
+    def _reason_to_wait(self, sequence: int, now: int | None, missed: list[Document], force: bool) -> str | None:
+        if sequence < self.seen or (0 < sequence == self.seen and any(r["now"] == now for r in missed)):
+            return f"step {sequence} replays what the service has seen, up to step {self.seen}"
+        if not force and self.quiet_until > INT64_MIN and (now is None or now <= self.quiet_until):
+            return f"history was lost, so no round starts until now is past {self.quiet_until}"
+        return None
+
+
+def check_state(state: object, like: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping):
+        raise InvalidInput(f"state is a {type(state).__name__}; give what state_dict() returned")
+    if state.get("version", _VERSION) != _VERSION:
+        raise InvalidInput(f"state has version {state['version']!r}, but this lastseen reads {_VERSION}; upgrade it")
+    for field, value in like.items():
+        if type(state.get(field)) is not type(value):
+            raise InvalidInput(f"state[{field!r}] is {state.get(field)!r:.60}; give what state_dict() returned")

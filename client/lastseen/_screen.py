@@ -1,0 +1,65 @@
+"""The checks that a batch passes before it is merged with others, so that a bad one costs only itself."""
+
+import logging
+import time
+
+import numpy as np
+
+from lastseen._capture import Capture
+from lastseen._remote import Remote
+from lastseen_core.batch import Batch
+from lastseen_core.errors import InvalidInput, TooLarge
+from lastseen_core.limits import MAX_TABLES
+from lastseen_core.units import INT64_MIN, check_not_ahead
+
+logger = logging.getLogger("lastseen")
+
+_WINDOW = 1000
+
+
+class Screen:
+    def __init__(self, remote: Remote, clock: int | None) -> None:
+        self.now: int | None = None
+        """The largest timestamp of the latest batch that had one."""
+        self._remote, self._clock = remote, INT64_MIN if clock is None else clock
+        self._keys: set[str] = set()
+        self._seen, self._stale, self._warned = 0, 0, False
+
+    def admit(self, capture: Capture, *, replayed: bool) -> Batch:
+        settings = self._remote.settings
+        batch = capture.batch(settings.grain)
+        if (newest := batch.newest) is not None:
+            check_not_ahead(newest, settings.unit, time.time())
+        if not self._keys.issuperset(batch.keys):
+            self._check_keys(self._keys.union(batch.keys))
+        if newest is not None:
+            self.now, self._clock = newest, max(self._clock, newest)
+            if not (replayed or self._warned):
+                self._watch_order(batch)
+        return batch
+
+    def _check_keys(self, keys: set[str]) -> None:
+        if len(tables := {*self._remote.tables, *map(self._remote.settings.table_of, keys)}) > MAX_TABLES:
+            raise TooLarge(f"that would make {len(tables):,} tables; the limit is {MAX_TABLES:,} a model")
+        try:
+            "".join(keys).encode()
+        except UnicodeEncodeError:
+            raise InvalidInput("keys holds text that is not valid Unicode") from None
+        self._keys = keys
+
+    def _watch_order(self, batch: Batch) -> None:
+        settings = self._remote.settings
+        self._seen += len(batch)
+        if int(batch.spans[0, 0]) < self._clock - settings.grain:  # the grain is at most the shortest TTL
+            ttls = [settings.policy(settings.table_of(key)).ttl for key in batch.keys]
+            cutoffs = [INT64_MIN if ttl is None else max(self._clock - ttl, INT64_MIN) for ttl in ttls]
+            self._stale += int((batch.times() < np.repeat(cutoffs, np.diff(batch.offsets))).sum())
+        if self._seen >= _WINDOW:
+            if 2 * self._stale > self._seen:
+                self._warned = True
+                logger.warning(
+                    "most sightings of model %r arrive already stale, so the data is shuffled or repeated, and a TTL "
+                    'in event time will evict ids that are still in use; feed it in time order, or use unit="step"',
+                    self._remote.name,
+                )
+            self._seen = self._stale = 0

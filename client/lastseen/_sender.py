@@ -1,0 +1,278 @@
+"""The background sender: captured batches in, acknowledged requests out, in order.
+
+    observe -> captured -> [preparer: check, merge, split] -> ready -> [poster: send until acknowledged]
+
+The preparer works one request ahead of the poster, so combining overlaps with the network, and whatever piles up
+meanwhile leaves as one merged request. In an outage it keeps folding the backlog into the last request that is ready.
+
+Counts stay exact because the service counts a request only if its number is above the producer's highest. So a
+request that the poster has taken is never changed, no merge spans the highest number that the service had at the
+start, and a batch that must be split is split the same way every time and merged with nothing.
+"""
+
+import dataclasses
+import logging
+import multiprocessing.util
+import secrets
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from lastseen._capture import Capture
+from lastseen._remote import PATIENCE, Remote
+from lastseen._screen import Screen
+from lastseen._transport import pause_after
+from lastseen_core.batch import EMPTY, Batch
+from lastseen_core.combine import combine
+from lastseen_core.errors import InvalidInput, LastseenError, TooLarge, Unavailable, UnknownModel
+from lastseen_core.limits import MAX_KEYS
+
+logger = logging.getLogger("lastseen")
+
+MAX_PENDING_BYTES = 256 << 20
+MAX_BLOCKED_SECONDS = 600.0
+MAX_REQUEST_IDS = 1_400_000  # at 40 bytes each, with the keys, this fits a body
+
+_MERGE_BYTES = 16 << 20
+_CAPTURE_OVERHEAD = 4096
+_WORTH_MERGING_IN_PROCESS = 1 << 14
+_POST_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class _Request:
+    sequence: int
+    batch: Batch
+    part: int | None = None
+    combined: bool = False
+
+
+class Sender:
+    def __init__(self, remote: Remote, producer: str, *, sequence: int, highest: int, clock: int | None) -> None:
+        """`sequence` is the last number used, and `highest` the last that the service has from this producer."""
+        self.producer, self.sequence = producer, sequence
+        self.screen = Screen(remote, clock)
+        self._remote, self._highest, self._acknowledged = remote, highest, sequence
+        self._seed = secrets.randbits(62)
+        self._changed = threading.Condition()
+        self._captured: deque[tuple[int, Capture]] = deque()
+        self._ready: deque[_Request] = deque()
+        self._captured_bytes = 0
+        self._pending_bytes = 0  # until acknowledged; above 0 exactly while there is work
+        self._refusals: deque[LastseenError] = deque(maxlen=100)
+        self._failure: LastseenError | None = None
+        self._failures, self._failing_since = 0, 0.0
+        self._retry_now = threading.Event()
+        self._retiring = self._abandoned = False
+        self._threads = [
+            threading.Thread(target=work, name="lastseen", daemon=True) for work in (self._prepare, self._post)
+        ]
+        for thread in self._threads:
+            thread.start()
+        # Unlike atexit, this also runs when a multiprocessing child ends.
+        self._at_exit = multiprocessing.util.Finalize(None, self._drain_at_exit, exitpriority=10)
+
+    def put(self, capture: Capture) -> None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._pending_bytes < MAX_PENDING_BYTES, MAX_BLOCKED_SECONDS):
+                raise self._stuck(MAX_BLOCKED_SECONDS)
+            self.sequence += 1
+            self._captured.append((self.sequence, capture))
+            self._captured_bytes += _weight(capture.nbytes)
+            self._pending_bytes += _weight(capture.nbytes)
+            self._changed.notify_all()
+
+    def flush(self, timeout: float, *, from_outage: bool = False) -> None:
+        """With `from_outage`, time that an outage has already lasted counts, though one fresh attempt is made."""
+        with self._changed:
+            failures = self._failures
+            self._retry_now.set()
+
+            def settled() -> bool:
+                if self._failure is None or self._failures == failures:
+                    return not self._pending_bytes
+                hopeless = from_outage and time.monotonic() > self._failing_since + timeout
+                return hopeless or not isinstance(self._failure, Unavailable)
+
+            self._changed.wait_for(settled, timeout)
+            if self._pending_bytes:
+                raise self._stuck(timeout)
+
+    def raise_refusal(self) -> None:
+        if self._refusals:
+            raise self._refusals.popleft()
+
+    def retire(self) -> None:
+        """End the threads once all is sent."""
+        with self._changed:
+            self._retiring = True
+            self._changed.notify_all()
+
+    def stop(self) -> None:
+        """End the threads now, whatever is pending."""
+        self._abandoned = True
+        self.retire()
+        self._retry_now.set()
+        for thread in self._threads:
+            thread.join(1)
+        self._at_exit.cancel()
+
+    def _stuck(self, seconds: float) -> LastseenError:
+        if self._failure is not None and not isinstance(self._failure, Unavailable):
+            return self._failure
+        unsent, cause = self.sequence - self._acknowledged, self._failure or "the service is slow to answer"
+        return Unavailable(f"{unsent} batches are still unsent after {seconds:g} s: {cause}")
+
+    def _drain_at_exit(self) -> None:
+        try:
+            self.flush(PATIENCE)
+            self.raise_refusal()
+        except LastseenError as error:
+            logger.error("at exit, %s", error)
+        self.stop()
+
+    def _wait_for(self, work: Callable[[], object]) -> bool:
+        """With the lock held. False when it is time to end."""
+        self._changed.wait_for(lambda: work() or self._abandoned or (self._retiring and not self._pending_bytes))
+        return bool(work()) and not self._abandoned
+
+    def _prepare(self) -> None:
+        def wanted() -> bool:
+            backed_up = self._failure is not None and self._captured_bytes >= _MERGE_BYTES // 2
+            return bool(self._captured) and (not self._ready or backed_up)
+
+        while True:
+            with self._changed:
+                if not self._wait_for(wanted):
+                    return
+                captures, taken = [], 0
+                while self._captured and taken < _MERGE_BYTES:
+                    captures.append(self._captured.popleft())
+                    taken += _weight(captures[-1][1].nbytes)
+                self._captured_bytes -= taken
+                requests = [self._ready.pop()] if self._ready else []
+            taken += _weights(requests)
+            requests = self._merged(requests + [part for capture in captures for part in self._screened(*capture)])
+            del captures
+            with self._changed:
+                self._ready.extend(requests)
+                self._pending_bytes += _weights(requests) - taken
+                self._changed.notify_all()
+            del requests
+
+    def _screened(self, sequence: int, capture: Capture) -> list[_Request]:
+        try:
+            batch = self.screen.admit(capture, replayed=sequence <= self._highest)
+        except Exception as error:  # whatever the caller's objects did, this thread must go on
+            self._refuse(f"batch {sequence}", error)
+            batch = EMPTY  # its number is still sent, so that the service sees no gap
+        if len(batch) <= MAX_REQUEST_IDS or not self._remote.transport.remote:
+            return [_Request(sequence, batch)]
+        cuts = enumerate(range(0, len(batch), MAX_REQUEST_IDS))
+        return [
+            _Request(sequence, batch.take(np.arange(at, min(at + MAX_REQUEST_IDS, len(batch)))), n) for n, at in cuts
+        ]
+
+    def _merged(self, requests: list[_Request]) -> list[_Request]:
+        remote = self._remote.transport.remote
+        most = MAX_REQUEST_IDS if remote else _WORTH_MERGING_IN_PROCESS
+        groups: list[list[_Request]] = []
+        ids, keys = 0, set[str]()
+        for request in requests:
+            ids += len(request.batch)
+            keys.update(request.batch.keys)
+            last = groups[-1][-1] if groups else request
+            apart = (
+                last.part is not None or request.part is not None or last.sequence <= self._highest < request.sequence
+            )
+            if not groups or apart or ids > most or len(keys) > MAX_KEYS // 2:
+                groups.append([])
+                ids, keys = len(request.batch), set(request.batch.keys)
+            groups[-1].append(request)
+        return [
+            group[0] if len(group) == 1 and (group[0].combined or not remote) else self._one(group) for group in groups
+        ]
+
+    def _one(self, group: list[_Request]) -> _Request:
+        batch = combine([request.batch for request in group], self._remote.settings, self._seed)
+        return dataclasses.replace(group[-1], batch=batch, combined=True)
+
+    def _post(self) -> None:
+        while True:
+            with self._changed:
+                if not self._wait_for(lambda: self._ready):
+                    break
+                request = self._ready.popleft()
+                self._changed.notify_all()
+            self._deliver(request)
+            with self._changed:
+                self._acknowledged = request.sequence
+                self._pending_bytes -= _weights([request])
+                self._changed.notify_all()
+            del request
+        self._at_exit.cancel()
+
+    def _deliver(self, request: _Request) -> None:
+        origin = {"producer": self.producer, "sequence": request.sequence, "part": request.part or 0}
+        batch, failures = request.batch, 0
+        while not self._abandoned:
+            self._retry_now.clear()
+            try:
+                self._attempt(batch, origin | {"after": self._acknowledged or None})
+                if failures:
+                    logger.warning("model %r is reachable again; sending the backlog", self._remote.name)
+                self._failure = None
+                return
+            except Exception as error:
+                if isinstance(error, InvalidInput | TooLarge) or not isinstance(error, LastseenError):
+                    self._refuse(f"the request that ends with batch {request.sequence}", error)
+                    if batch is EMPTY:
+                        return
+                    batch = EMPTY
+                    continue
+                failures += 1
+                self._note_failure(error, first=failures == 1)
+            self._retry_now.wait(pause_after(failures))
+
+    def _attempt(self, batch: Batch, origin: dict[str, object]) -> None:
+        remote = self._remote
+        try:
+            receipt = remote.transport.send(batch, origin, timeout=_POST_SECONDS)
+        except UnknownModel:
+            remote.describe(timeout=_POST_SECONDS)
+            receipt = remote.transport.send(batch, origin, timeout=_POST_SECONDS)
+        if (receipt["uid"], receipt["revision"]) != remote.version:
+            try:
+                remote.describe(timeout=1)  # merging needs the half lives
+            except Unavailable as error:
+                logger.debug("the new settings cannot be read yet: %s", error)
+
+    def _note_failure(self, error: LastseenError, *, first: bool) -> None:
+        """The request is kept. An error that waiting will not mend, such as a revoked token, is also raised once."""
+        with self._changed:
+            if first:
+                logger.warning("%s; keeping the batches and trying again", error)
+                self._failing_since = time.monotonic()
+            if not isinstance(error, Unavailable) and type(error) is not type(self._failure):
+                self._refusals.append(error)
+            self._failure, self._failures = error, self._failures + 1
+            self._changed.notify_all()
+
+    def _refuse(self, what: str, error: Exception) -> None:
+        known = isinstance(error, LastseenError)
+        refusal = (type(error) if known else LastseenError)(f"{what} was refused: {error if known else repr(error)}")
+        refusal.__cause__ = None if known else error
+        assert isinstance(refusal, LastseenError)
+        self._refusals.append(refusal)
+
+
+def _weight(nbytes: int) -> int:
+    return nbytes + _CAPTURE_OVERHEAD
+
+
+def _weights(requests: list[_Request]) -> int:
+    return sum(_weight(request.batch.nbytes) for request in requests)
