@@ -96,5 +96,5 @@ def _send(log: "Log", found: "Survey", connect: Callable[[str], "Tracker"], prog
 
 
 def _not_about_order(record: logging.LogRecord) -> bool:
-    """A trainer is warned when its data is out of time order. A log may be, as no round runs while it is read."""
+    """A trainer is warned when its data is out of time order. A log may be, as only its end state matters."""
     return "arrive already stale" not in str(record.msg)
