@@ -1,9 +1,9 @@
 """Embedding modules with a fixed number of rows, for raw 64-bit ids."""
 
+import logging
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # unlike torch.compiler.disable, it imports no compiler
 from torch.nn import functional
@@ -11,9 +11,10 @@ from torch.nn import functional
 from lastseen._id_map import NO_ROW, IdMap
 from lastseen._mapped import MappedTable, checked_ids, checked_size
 from lastseen._weights import Init
-from lastseen_core.errors import InvalidInput
+from lastseen_core.errors import InvalidInput, Unavailable
 
 if TYPE_CHECKING:
+    from lastseen._results import Evictions
     from lastseen._tracker import Tracker
 
 
@@ -68,24 +69,31 @@ class Dynamic(nn.Module):
         return self._mapped.map.free(0)
 
     def ids(self) -> Tensor:
-        """The ids that have a row, in the order of their rows."""
+        """The ids that have a row, in the order of their rows, on the CPU."""
         return self._mapped.map.held(0)[0]
 
     def rows(self, ids: Tensor) -> Tensor:
         """Each id's row of `weight`: 0 for the fallback row, and -1 for the default value. Allocates nothing."""
         return self._mapped.rows(checked_ids("ids", ids).to(self.weight.device), allocate=False)
 
-    def evict_weak(self, tracker: "Tracker", *, norm: float) -> Any:
+    def evict_weak(self, tracker: "Tracker", *, norm: float) -> "Evictions":
         """Evict the ids whose weights have an L2 norm below `norm`, and return what `tracker.evict()` does.
 
         Every rank must make the call. It goes through the tracker, so pins hold and followers hear of it.
         """
         if not self._mapped.resets:
             raise InvalidInput("this module is attached to no tracker; call tracker.attach(model, optimizer) first")
-        ids, rows = (part.to(self.weight.device) for part in self._mapped.map.held(0))
-        weak = ids[torch.linalg.vector_norm(self.weight.detach(), dim=1)[rows] < norm]
-        if len(weak) and not (dist.is_initialized() and dist.get_rank()):
-            tracker.remove(self._mapped.name, weak.cpu())
+        table = self._mapped.name
+
+        def forget() -> None:
+            ids, rows = self._mapped.map.held(0)
+            if len(weak := ids[torch.linalg.vector_norm(self.weight.detach(), dim=1).cpu()[rows] < norm]):
+                tracker.remove(table, weak[~tracker.lookup(table, weak).pinned])
+
+        try:
+            tracker._ranks.first(forget)
+        except Unavailable as error:
+            logging.getLogger("lastseen").warning("the weak rows of table %r stay for now: %s", table, error)
         return tracker.evict()
 
     def reset_parameters(self) -> None:

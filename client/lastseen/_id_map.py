@@ -7,6 +7,9 @@ rows. Replicas that are shown the same ids therefore agree, and so does a run re
 Row 0 of each table is the fallback, shared by ids that are due a row while none is free. An admission is announced
 only once, so an admitted id that finds its table full *waits*: it stays in the index with row 0, and takes a free row
 when training next sees it. Without an admission rule every id is due a row, and none needs to be remembered.
+
+Lookups run on the device of the ids. Only those that miss come to the host, where the rows are dealt out in NumPy: that
+takes dozens of small steps, each of which would cost several times as much in torch.
 """
 
 import functools
@@ -16,10 +19,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lastseen_core.columns import Array
 from lastseen_core.errors import Conflict, Damaged, InvalidInput, TooLarge
 from lastseen_core.index import choose
 from lastseen_core.index.base import ID, LAST_SEEN, LIVE, META, Keys
@@ -64,31 +69,39 @@ class IdMap:
         self._replicated, self._group = replicated, group
         self._configured: dict[int, bool] = {}
         self._gate_lost: set[int] = set()
+        self._gated = np.zeros(len(capacities), bool)
+        self._left = np.array(capacities, np.int64)
+        self._ends = (self._left + 1).cumsum()
+        self._starts = self._ends - self._left - 1
+        # One line per row, table after table. A table's free rows, ascending, fill the end of its span of `_free`.
+        self._used = np.zeros(self._ends[-1], bool)
+        self._owners = np.zeros(self._ends[-1], np.int64)
+        self._free = np.zeros(self._ends[-1], np.int64)
+        self._unlisted = set(range(len(capacities)))  # tables whose part of `_free` is out of date
         self._lock = threading.RLock()
-        self._clear(_CPU)
+        self._place(_CPU, [])
 
     @_exclusive
     def rows(self, keys: Keys, *, allocate: bool) -> Tensor:
         """Each id's row, FALLBACK or NO_ROW. With `allocate`, every replica must make the call."""
-        if keys.ids.device != self._used.device:
-            self._restore(self._save_all(), keys.ids.device)
+        if keys.ids.device != self._device:
+            self._place(keys.ids.device, [self._records()])
         rows = self._find(keys)
+        places = (rows <= FALLBACK).nonzero(as_tuple=True)[0]
         gather = allocate and self._replicated and dist.is_initialized() and dist.get_world_size(self._group) > 1
-        if not gather and (not len(rows) or int(rows.min()) > FALLBACK):
+        if not places.numel() and not gather:
             return rows
-        places = (rows <= FALLBACK).nonzero().flatten()
-        tables = keys.tables[torch.searchsorted(keys.offsets, places, right=True) - 1]
-        due = ((rows[places] == FALLBACK) | ~self._gated[tables]).nonzero().flatten()
-        places, tables = places[due], tables[due]
-        if not allocate:
-            rows[places] = torch.where(self._left[tables] > 0, NO_ROW, FALLBACK)
-            return rows
-        ids = keys.ids[places]
-        new = torch.stack([tables, ids])[:, self._left[tables] > 0]
-        self._allocate(*(self._gather(new) if gather else new), wait=False)
-        rows[places] = given = self._find(_singly(tables, ids)).clamp_(min=FALLBACK)
-        self._count_overflows(tables[given == FALLBACK])
-        return rows
+        tables = _host(keys.tables)[np.searchsorted(_host(keys.offsets), _host(places), "right") - 1]
+        given = _host(rows.index_select(0, places))
+        given[~self._gated[tables]] = FALLBACK  # now every id that is due a row has the fallback
+        room = np.flatnonzero((given == FALLBACK) & (self._left[tables] > 0))
+        if allocate:
+            new = tables[room], _host(keys.ids.index_select(0, places))[room]
+            given[room] = self._allocate(*(self._gather(*new) if gather else new), wait=False)[: len(room)]
+            self._count_overflows(tables[given == FALLBACK])
+        else:
+            given[room] = NO_ROW
+        return rows.scatter_(0, places, self._tensor(given))
 
     def gate(self, table: int, gated: bool) -> None:
         """Say whether the ids of a table need an admission before they get a row."""
@@ -97,44 +110,44 @@ class IdMap:
 
     @_exclusive
     def admit(self, table: int, ids: Tensor) -> None:
-        ids = ids.to(self._used.device).contiguous()
-        ids = ids[self._find(Keys.of(table, ids)) <= FALLBACK]
-        self._allocate(torch.full_like(ids, table), ids, wait=True)
+        new = _host(ids)[_host(self._find(self._keys_of(table, ids))) <= FALLBACK]
+        self._allocate(np.full(len(new), table), new, wait=True)
 
     @_exclusive
     @torch.inference_mode(False)
     def release(self, table: int, ids: Tensor) -> Tensor:
         """Forget these ids, and return the rows that this frees, ascending, on the CPU."""
-        slots = self._index.find(Keys.of(table, ids.to(self._used.device).contiguous()))
-        slots = slots[slots >= 0].unique()
-        rows = self._index.records[slots, LAST_SEEN]
-        rows = rows[rows > FALLBACK].sort().values
+        found = np.sort(_host(self._index.find(self._keys_of(table, ids))))
+        slots = self._tensor(found[np.diff(found, prepend=-1) > 0])  # each once, and no -1
+        rows = np.sort(_host(self._index.records[:, LAST_SEEN].index_select(0, slots)))
+        rows = rows[rows > FALLBACK]
         self._index.remove(slots)
-        self._used[self._spans[table]][rows] = False
+        self._used[self._span(table)][rows] = False
         self._left[table] += len(rows)
         self._unlisted.add(table)
-        return rows.cpu()
+        return torch.from_numpy(rows)
 
     @_exclusive
     def held(self, table: int) -> tuple[Tensor, Tensor]:
-        """The ids that have a row, and their rows."""
-        rows = self._used[self._spans[table]].nonzero().flatten()
-        return self._owners[self._spans[table]][rows], rows
+        """The ids that have a row, and their rows, on the CPU."""
+        rows = np.flatnonzero(self._used[self._span(table)])
+        return torch.from_numpy(self._owners[self._span(table)][rows]), torch.from_numpy(rows)
 
     @_exclusive
     def waiting(self, table: int) -> Tensor:
-        """The admitted ids that have no row yet, ascending."""
-        if int(self._index.sizes[table]) == self.capacities[table] - self.free(table):
-            return self._owners[:0]
+        """The admitted ids that have no row yet, ascending, on the CPU."""
         records = self._index.records
-        return records[(records[:, LAST_SEEN] == FALLBACK) & (records[:, META] == LIVE | table), ID].sort().values
+        if int(self._index.sizes[table]) == self.capacities[table] - self.free(table):
+            records = records[:0]
+        waiting = (records[:, LAST_SEEN] == FALLBACK) & (records[:, META] == LIVE | table)
+        return records[waiting, ID].sort().values.cpu()
 
     def free(self, table: int) -> int:
         return int(self._left[table])
 
     @_exclusive
     def save(self, table: int) -> Tensor:
-        used, waiting = self._used[self._spans[table]], self.waiting(table)
+        used, waiting = self._used[self._span(table)], _host(self.waiting(table))
         lost = table in self._gate_lost
         if len(waiting) > len(used):
             lost, waiting = True, waiting[: len(used)]
@@ -143,59 +156,52 @@ class IdMap:
                 "a run resumed from it gives free rows to any id. Give the table more rows, or a lower capacity",
                 self.names[table],
             )
-        saved = waiting.new_zeros((len(used), SAVED_WIDTH))
-        saved[:, _FLAGS] = used * _USED + self._gated[table] * _GATED + (lost * _GATE_LOST | _FORMAT << _FORMAT_SHIFT)
-        saved[:, _OWNER] = self._owners[self._spans[table]] * used
-        saved[: len(waiting), _FLAGS] += _WAITING
+        saved = np.zeros((len(used), SAVED_WIDTH), np.int64)
+        saved[:, _FLAGS] = used * _USED | self._gated[table] * _GATED | lost * _GATE_LOST | _FORMAT << _FORMAT_SHIFT
+        saved[:, _OWNER] = self._owners[self._span(table)] * used
+        saved[: len(waiting), _FLAGS] |= _WAITING
         saved[: len(waiting), _WAITER] = waiting
-        return saved
+        return torch.from_numpy(saved)
 
     @_exclusive
-    @torch.inference_mode(False)
-    def load(self, table: int, saved: Tensor) -> None:
+    def load(self, table: int, state: Tensor) -> None:
         """Replace a table with what `save` gave, which may come from a smaller one."""
-        saved = _checked(saved, self.capacities[table]).to(self._used.device)
+        saved = _host(_checked(state, self.capacities[table]))
         self.release(table, torch.cat([self.held(table)[0], self.waiting(table)]))
         flags = saved[:, _FLAGS]
-        rows = (flags & _USED).nonzero().flatten()
-        waiting = saved[flags & _WAITING != 0, _WAITER]
-        self._enter(torch.full_like(rows, table), saved[rows, _OWNER], rows)
-        self._index.merge(Keys.of(table, waiting), torch.full_like(waiting, FALLBACK), 0)
+        rows, waiting = np.flatnonzero(flags & _USED), saved[flags & _WAITING != 0, _WAITER]
+        self._enter(np.full(len(rows), table), saved[rows, _OWNER], rows)
+        self._enter(np.full(len(waiting), table), waiting, np.full(len(waiting), FALLBACK))
         self._gate_lost.discard(table)
         if (flags & _GATE_LOST).any():
             self._gate_lost.add(table)
         self._gated[table] = self._configured.get(table, bool(flags[0] & _GATED)) and table not in self._gate_lost
 
-    def __getstate__(self) -> tuple[dict[str, Any], list[Tensor]]:
-        kept = ("capacities", "names", "overflows", "_replicated", "_group", "_configured", "_gate_lost")
-        return {name: getattr(self, name) for name in kept}, self._save_all()
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None, "_index": self._records().cpu()}
 
-    def __setstate__(self, state: tuple[dict[str, Any], list[Tensor]]) -> None:
-        vars(self).update(state[0], _lock=threading.RLock())
-        self._restore(state[1], _CPU)
-
-    def _save_all(self) -> list[Tensor]:
-        return [self.save(table) for table in range(len(self.capacities))]
-
-    def _restore(self, tables: list[Tensor], device: torch.device) -> None:
-        self._clear(device)
-        for table, saved in enumerate(tables):
-            self.load(table, saved)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+        self._place(_CPU, [state["_index"]])
 
     @torch.inference_mode(False)
-    def _clear(self, device: torch.device) -> None:
+    def _place(self, device: torch.device, records: list[Tensor]) -> None:
         with _CPU:  # whatever device the model is being built under
-            self._index = choose(device).index(seed=secrets.randbits(62))
-        self._left = torch.tensor(self.capacities, dtype=torch.int64, device=device)
-        self._gated = torch.zeros_like(self._left, dtype=torch.bool)
-        self._ends = (self._left + 1).cumsum(0)
-        self._starts = self._ends - self._left - 1
-        self._spans = [slice(*span) for span in zip(self._starts.tolist(), self._ends.tolist(), strict=True)]
-        # One line per row, table after table. A table's free rows, ascending, fill the end of its span of `_free`.
-        self._used = self._gated.new_zeros(int(self._ends[-1]))
-        self._owners = self._left.new_empty(len(self._used))
-        self._free = self._left.new_empty(len(self._used))
-        self._unlisted = set(range(len(self.capacities)))  # tables whose part of `_free` is out of date
+            index = choose(device).index(seed=secrets.randbits(62))
+        index.load(records)
+        self._index, self._device = index, device
+
+    def _records(self) -> Tensor:
+        return self._index.records[self._index.records[:, META] != 0]
+
+    def _span(self, table: int) -> slice:
+        return slice(self._starts[table], self._ends[table])
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _keys_of(self, table: int, ids: Tensor) -> Keys:
+        return Keys.of(table, ids.to(self._device).contiguous())
 
     def _find(self, keys: Keys) -> Tensor:
         slots = self._index.find(keys)
@@ -204,58 +210,63 @@ class IdMap:
         missing = slots >> 63  # all ones, which is NO_ROW, where the id was not found
         return self._index.records[:, LAST_SEEN].index_select(0, slots.clamp_(min=0)).bitwise_or_(missing)
 
-    @torch.inference_mode(False)
-    def _allocate(self, tables: Tensor, ids: Tensor, *, wait: bool) -> None:
-        """Give rows, while they last, to ids that have none. The ids may repeat."""
+    def _allocate(self, tables: Array, ids: Array, *, wait: bool) -> Array:
+        """Give rows, while they last, to ids that have none. The ids may repeat. Returns the row of each."""
         if not len(ids):
-            return
+            return ids
         while self._unlisted:
-            span = self._spans[self._unlisted.pop()]
-            free = (~self._used[span]).nonzero().flatten()[1:]
+            span = self._span(self._unlisted.pop())
+            free = np.flatnonzero(~self._used[span])[1:]
             self._free[span.stop - len(free) : span.stop] = free
-        distinct, codes = ids.unique(return_inverse=True)
-        pairs = (tables * len(distinct) + codes).unique()
-        tables, ids = pairs // len(distinct), distinct[pairs % len(distinct)]
-        counts = torch.bincount(tables, minlength=len(self._left))
-        places = (
-            torch.arange(len(ids), device=ids.device) + (self._ends - self._left - counts.cumsum(0) + counts)[tables]
-        )
-        fits = places < self._ends[tables]
-        if not fits.all():
-            if wait:
-                self._index.merge(_singly(tables, ids), torch.full_like(ids, FALLBACK), 0)
-            tables, ids, places = tables[fits], ids[fits], places[fits]
-        self._enter(tables, ids, self._free[places])
+        order = ids.argsort()
+        order = order[tables[order].astype(np.int16).argsort(kind="stable")]  # a radix sort, at this width
+        tables, ids, first = tables[order], ids[order], np.ones(len(ids), bool)
+        first[1:] = (ids[1:] != ids[:-1]) | (tables[1:] != tables[:-1])
+        tables, ids = tables[first], ids[first]
+        counts = np.bincount(tables, minlength=len(self._left))
+        lines = np.arange(len(ids)) + (self._ends - self._left - counts.cumsum() + counts)[tables]
+        fits = lines < self._ends[tables]
+        rows = np.where(fits, self._free.take(lines, mode="clip"), FALLBACK)
+        kept = fits | wait
+        self._enter(tables[kept], ids[kept], rows[kept])
+        given = np.empty_like(order)
+        given[order] = rows[first.cumsum() - 1]
+        return given
 
-    def _enter(self, tables: Tensor, ids: Tensor, rows: Tensor) -> None:
-        self._index.merge(_singly(tables, ids), rows, 0)  # an amax, so a row replaces a waiting id's FALLBACK
-        lines = self._starts[tables] + rows
-        self._owners[lines] = ids
-        self._used[lines] = True
-        self._left -= torch.bincount(tables, minlength=len(self._left))
+    @torch.inference_mode(False)
+    def _enter(self, tables: Array, ids: Array, rows: Array) -> None:
+        """The ids are distinct, and in the order of their tables."""
+        numbers = np.arange(len(self._left) + 1)
+        keys = Keys(*map(self._tensor, (numbers[:-1], tables.searchsorted(numbers), ids)))
+        self._index.merge(keys, self._tensor(rows), 0)  # an amax, so a row replaces a waiting id's FALLBACK
+        real = rows > FALLBACK
+        lines = (self._starts[tables] + rows)[real]
+        self._owners[lines], self._used[lines] = ids[real], True
+        self._left -= np.bincount(tables[real], minlength=len(self._left))
 
-    def _gather(self, new: Tensor) -> Tensor:
-        """Every replica's columns of (table, id)."""
-        counts, sizes = self._all_gather(new.new_tensor([new.shape[1], len(self._index)])).T.tolist()
-        if len(set(sizes)) > 1:
+    def _gather(self, tables: Array, ids: Array) -> tuple[Array, Array]:
+        """Every replica's new ids, this one's first."""
+        counts, sizes = self._all_gather(np.array([len(ids), len(self._index)])).T
+        if (sizes != sizes[0]).any():
             raise Conflict(
-                f"the ranks' maps of {', '.join(map(repr, self.names)):.200} differ, holding {sizes} ids; every rank "
-                "must load the same checkpoint, and call the same embeddings in the same order"
+                f"the ranks' maps of {', '.join(map(repr, self.names)):.200} differ, holding {sizes.tolist()} ids; "
+                "every rank must load the same checkpoint, and call the same embeddings in the same order"
             )
-        if not max(counts):
-            return new
-        parts = self._all_gather(torch.nn.functional.pad(new, (0, max(counts) - new.shape[1])))
-        return torch.cat([part[:, :count] for part, count in zip(parts, counts, strict=True)], dim=1)
+        if not counts.any():
+            return tables, ids
+        parts = self._all_gather(np.pad(np.stack([tables, ids]), ((0, 0), (0, counts.max() - len(ids)))))
+        ranks = np.roll(np.arange(len(counts)), -dist.get_rank(self._group))
+        tables, ids = np.concatenate([parts[rank, :, : counts[rank]] for rank in ranks], axis=1)
+        return tables, ids
 
-    def _all_gather(self, mine: Tensor) -> Tensor:
+    def _all_gather(self, array: Array) -> Array:
+        mine = self._tensor(array)
         parts = mine.new_empty((dist.get_world_size(self._group), *mine.shape))
-        dist.all_gather(list(parts), mine.contiguous(), self._group)
-        return parts
+        dist.all_gather(list(parts), mine, self._group)
+        return _host(parts)
 
-    def _count_overflows(self, tables: Tensor) -> None:
-        if not len(tables):
-            return
-        for table, count in enumerate(torch.bincount(tables).tolist()):
+    def _count_overflows(self, tables: Array) -> None:
+        for table, count in enumerate(np.bincount(tables).tolist()):
             before = self.overflows[table]
             self.overflows[table] += count
             if count and (not before or len(str(before + count)) > len(str(before))):
@@ -274,8 +285,8 @@ def saved_ids(saved: Tensor) -> Tensor:
     return torch.cat([saved[flags & _USED != 0, _OWNER], saved[flags & _WAITING != 0, _WAITER]])
 
 
-def _singly(tables: Tensor, ids: Tensor) -> Keys:
-    return Keys(tables, torch.arange(len(ids) + 1, device=ids.device), ids)
+def _host(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True)
 
 
 def _checked(saved: object, capacity: int) -> Tensor:

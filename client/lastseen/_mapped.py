@@ -64,7 +64,7 @@ class MappedTable:
 
     def ids(self) -> Tensor:
         """The ids that have a row or wait for one, on the CPU."""
-        return torch.cat([self.map.held(self.number)[0], self.map.waiting(self.number)]).cpu()
+        return torch.cat([self.map.held(self.number)[0], self.map.waiting(self.number)])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"resets": []}  # a copy of a module is attached to nothing

@@ -30,7 +30,6 @@ class EvictionCallback(Callback):  # type: ignore[misc]
     ) -> None:
         self._tracker, self._observe, self._tables = tracker, observe, tables
         self._every = checked_size("every", every, 1)
-        self._made_here = not isinstance(tracker, Tracker)
         self._saved: dict[str, Any] = {}
         self._step = 0
 
