@@ -1,0 +1,98 @@
+"""Embeddings driven by a real tracker."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn, optim
+
+from lastseen import DynamicEmbedding, Tracker, reset_rows
+from lastseen_core.errors import InvalidInput
+from tests.client.rounds import changed_rows, ids
+
+
+def train(tracker, module, optimizer, items):
+    tracker.observe({"item": items})
+    optimizer.zero_grad()
+    module(items).sin().sum().backward()
+    optimizer.step()
+
+
+def test_what_evict_returns_can_be_passed_to_reset_rows():
+    model = nn.ModuleDict({"item": nn.Embedding(4, 2)})
+    before = model.item.weight.clone()
+    with Tracker("rows", url="memory://", ttl=50) as tracker:
+        tracker.observe({"item": ids(1, 2, 3)}, timestamps=ids(100, 10, 100))
+        reset_rows(model, tracker.evict())
+    assert changed_rows(before, model.item.weight) == [2]
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [{"ttl": 4}, {"capacity": 20}, {"capacity": 20, "order": "lfu", "admit_after": 2}, {"ttl": 9, "admit_after": 3}],
+)
+def test_after_each_round_the_rows_are_those_of_the_trackers_admitted_ids(policy):
+    module = DynamicEmbedding(64, 2, table="item")
+    optimizer, chance, everything = optim.Adam(module.parameters()), torch.Generator().manual_seed(0), torch.arange(200)
+    with Tracker("stream", url="memory://", unit="step", **policy) as tracker:
+        tracker.attach(module, optimizer)
+        for step in range(60):
+            train(tracker, module, optimizer, 2 * step + torch.randint(20, (8,), generator=chance))
+            if step % 3 == 2:
+                tracker.evict()
+                assert sorted(module.ids().tolist()) == everything[tracker.lookup("item", everything).admitted].tolist()
+    assert len(module.ids()) > 0 == module.overflows
+
+
+def test_weak_rows_are_evicted_unless_pinned_and_may_earn_admission_again():
+    module = DynamicEmbedding(4, 2, table="item", init_fn=nn.init.ones_)
+    with Tracker("weak", url="memory://", unit="step", admit_after=2) as tracker:
+        with pytest.raises(InvalidInput, match="attached to no tracker"):
+            module.evict_weak(tracker, norm=0.5)
+        tracker.attach(module)
+        tracker.pin("item", ids(0))
+        tracker.observe({"item": ids(0, 1, 2).repeat(2)})
+        tracker.evict()
+        module.weight.data[module.rows(ids(0, 1, 2))] = torch.tensor([[0, 0], [0.3, 0.3], [0.4, 0.4]])
+
+        assert module.evict_weak(tracker, norm=0.5)["item"].tolist() == [1]
+
+        assert module.ids().tolist() == [0, 2]
+        tracker.observe({"item": ids(1, 1)})
+        tracker.evict()
+        assert module(ids(1)).tolist() == [[1, 1]]
+
+
+def test_seeded_pretrained_ids_keep_their_vectors_until_they_go_stale():
+    vectors = torch.randn(2, 2)
+    module = DynamicEmbedding.from_pretrained(vectors, ids(5, 6), capacity=4, table="item")
+    with Tracker("pretrained", url="memory://", unit="step", ttl=3, admit_after=9) as tracker:
+        tracker.attach(module)
+        tracker.seed("item", module.ids())
+        kept = []
+        for _ in range(6):
+            tracker.observe({"item": ids(6)})
+            tracker.evict()
+            kept.append(module.ids().tolist())
+    assert (kept[0], kept[-1]) == ([5, 6], [6])
+    assert torch.equal(module(ids(6))[0], vectors[1])
+
+
+def test_a_run_resumed_from_a_checkpoint_ends_bit_identical(service):
+    def run(name, steps, saved=None):
+        torch.manual_seed(0)
+        module = DynamicEmbedding(16, 2, table="item")
+        optimizer = optim.Adam(module.parameters())
+        with Tracker(name, url=service.url, unit="step", ttl=3, admit_after=2) as tracker:
+            parts = module, optimizer, tracker
+            for part, state in zip(parts, saved or (), strict=False):
+                part.load_state_dict(state)
+            tracker.attach(module, optimizer)
+            for step in steps:
+                train(tracker, module, optimizer, torch.arange(step, step + 5))
+                if step % 2:
+                    tracker.evict()
+            return copy.deepcopy([part.state_dict() for part in parts])
+
+    unbroken, resumed = run("unbroken", range(20)), run("resumed", range(9, 20), run("resumed", range(9)))
+    torch.testing.assert_close([unbroken[0], unbroken[1]["state"]], [resumed[0], resumed[1]["state"]], rtol=0, atol=0)

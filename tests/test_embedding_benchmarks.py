@@ -1,0 +1,37 @@
+"""The benchmarks of embeddings still run, at a small size, and compare what they claim to."""
+
+import pytest
+import torch
+
+from benchmarks.workload import Workload
+from tests import needs
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant")
+
+
+def test_every_contestant_maps_resident_ids_to_rows_of_their_own():
+    needs.module("torchrec")
+    from benchmarks import mapping
+
+    results = mapping.measure(Workload(tables=2, rows=300, samples=64), rows=300, rounds=1, url="memory://")
+    assert {name: share for name, _, share in results} == dict.fromkeys(mapping.CONTESTANTS, 1)
+
+
+def test_with_room_for_every_id_lastseen_learns_as_an_unbounded_table_does(tmp_path):
+    needs.module("torchrec"), needs.module("matplotlib")
+    from benchmarks import quality
+
+    chance = torch.Generator().manual_seed(0)
+    users, movies = torch.randint(20, (2, 2600), generator=chance).tolist()
+    lines = [
+        f"{64 * u}::{movie}::{u % 5 + movie % 5}::{9999 - at}"
+        for at, (u, movie) in enumerate(zip(users, movies, strict=True))
+    ]
+    (tmp_path / "log").write_text("\n".join(lines))
+    log = quality.read(tmp_path / "log")
+    errors, floor = quality.compare(log, 32), quality.unbounded(log)
+    assert (log[3].diff() > 0).all()
+    assert errors["lastseen, LRU"] == pytest.approx(floor, rel=0.05)
+    assert errors["id % N"] > 2 * floor  # every user is a multiple of 32
+    quality.plot({32: errors}, floor, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,39 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+
+from tests import needs
+
+EXAMPLES = needs.ROOT / "examples"
+
+
+def assert_the_table_stopped_growing(output):
+    rounds = [tuple(map(int, line)) for line in re.findall(r"evicted (\d+), holding (\d+)", output)]
+    assert sum(evicted for evicted, _ in rounds) > 700
+    assert all(300 < held < 600 for _, held in rounds)
+    assert output.endswith("lookups that found the table full: 0\n")
+
+
+@pytest.mark.parametrize("name", ["plain_loop", "managed_collision"])
+def test_an_example_keeps_its_table_bounded(name, capsys):
+    if name == "managed_collision":
+        needs.module("torchrec")
+    runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
+    assert_the_table_stopped_growing(capsys.readouterr().out)
+
+
+def test_the_ddp_example_keeps_its_table_bounded(service):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    ended = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", EXAMPLES / "ddp.py"],
+        env=os.environ | {"LASTSEEN_URL": service.url},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert_the_table_stopped_growing(ended.stdout)
