@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from lastseen._jagged import JaggedTensorWithTimestamp, Padded
     from lastseen._keyed import KeyedJaggedTensorWithTimestamp
     from lastseen._reset import reset_rows
-    from lastseen._results import Ages, Candidates, Evictions, Lookup
+    from lastseen._results import Advice, Ages, Candidates, Evictions, Lookup
     from lastseen._tracker import Tracker
     from lastseen_core.text_ids import hash_ids
 
@@ -37,14 +37,14 @@ _HOMES = {
     "lastseen._jagged": ["JaggedTensorWithTimestamp", "Padded"],
     "lastseen._keyed": ["KeyedJaggedTensorWithTimestamp"],
     "lastseen._reset": ["reset_rows"],
-    "lastseen._results": ["Ages", "Candidates", "Evictions", "Lookup"],
+    "lastseen._results": ["Advice", "Ages", "Candidates", "Evictions", "Lookup"],
     "lastseen._tracker": ["Tracker"],
     "lastseen_core.text_ids": ["hash_ids"],
 }
 
 __all__ = [
-    "Ages", "Busy", "Candidates", "Conflict", "Damaged", "DynamicEmbedding", "DynamicEmbeddingBag", "Evictions",
-    "Follower", "Forbidden", "Held", "HistoryLost", "InvalidInput", "JaggedTensorWithTimestamp",
+    "Advice", "Ages", "Busy", "Candidates", "Conflict", "Damaged", "DynamicEmbedding", "DynamicEmbeddingBag",
+    "Evictions", "Follower", "Forbidden", "Held", "HistoryLost", "InvalidInput", "JaggedTensorWithTimestamp",
     "KeyedJaggedTensorWithTimestamp", "LastseenError", "Lookup", "Padded", "TooLarge", "Tracker", "Unauthorized",
     "Unavailable", "UnknownModel", "collate", "hash_ids", "reset_rows",
 ]  # fmt: skip

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from lastseen._attach import find_targets
 from lastseen._remote import Remote, joined
-from lastseen._results import Ages, Candidates, Evictions, Lookup
+from lastseen._results import Advice, Ages, Candidates, Evictions, Lookup
 from lastseen._target import Target
 from lastseen_core import columns
 from lastseen_core.columns import Array
+from lastseen_core.recommend import DEFAULT_BUDGET
 from lastseen_core.settings import Settings
 from lastseen_core.units import Unit
 from lastseen_core.wire import Document
@@ -64,6 +65,11 @@ class Reader:
     def ages(self, table: str | None = None, *, now: int | None = None) -> Ages:
         self._settle()
         return Ages(self._remote.call("ages", {"table": table, "now": as_time(now)}))
+
+    def advice(self, table: str | None = None, *, budget: float = DEFAULT_BUDGET) -> Advice:
+        """What each TTL would keep and cost on the traffic so far, and the shortest whose returns fit `budget`."""
+        self._settle()
+        return Advice(self._remote.call("advice", {"table": table, "budget": budget}))
 
     def lookup(self, table: str, ids: Ids) -> Lookup:
         self._settle()

@@ -82,6 +82,14 @@ class Ages(_ByTable[list[int]]):
         self.boundaries: list[int] = reply["boundaries"]
 
 
+class Advice(_ByTable[Document]):
+    """Table -> its curve, as GET /advice gives it. `recommended` maps each table to a TTL, or to `None`."""
+
+    def __init__(self, reply: Document) -> None:
+        super().__init__(reply["tables"], reply["now"])
+        self.recommended: dict[str, int | None] = {name: table["recommended"] for name, table in self.items()}
+
+
 @dataclass(frozen=True)
 class Lookup:
     """One entry per id. Where `found` is false, the numbers are 0."""

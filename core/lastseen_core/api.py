@@ -102,6 +102,16 @@ class Api:
         self._check_table(model, request.table)
         return _only(request.table, replies.ages(self._ask(model, "ages", {"now": request.now})))
 
+    def advice(self, query: Document) -> Document:
+        model, request = self._model(), requests.AdviceQuery.parse(query)
+        self._check_table(model, request.table)
+        return _only(request.table, replies.advice(self._ask(model, "advice", {}), request.budget))
+
+    def history(self, query: Document) -> Document:
+        model, request = self._model(), requests.TableQuery.parse(query)
+        self._check_table(model, request.table)
+        return _only(request.table, replies.history(self._ask(model, "history", {})))
+
     def evict(self, document: object, key: str | None = None) -> Document:
         """Two entries, since only here are all partitions' counts known. What arrives between can only save ids."""
         model, request, identity = self._model(), requests.EvictRequest.parse(document), self._identity(key)

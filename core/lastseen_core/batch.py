@@ -49,6 +49,11 @@ class Batch:
     def times(self) -> Array:
         return columns.widened(self.time_base, self.timestamps)
 
+    def widened(self) -> "Batch":
+        """With int64 timestamps and counts, which `times` and `occurrences` then give at no cost."""
+        counts = None if self.counts is None else self.occurrences()
+        return dataclasses.replace(self, timestamps=self.times(), time_base=0, counts=counts)
+
     def occurrences(self) -> Array:
         return np.ones(len(self), np.int64) if self.counts is None else self.counts.astype(np.int64, copy=False)
 

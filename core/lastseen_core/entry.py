@@ -10,7 +10,7 @@ from lastseen_core import wire
 from lastseen_core.settings import Settings
 from lastseen_core.wire import Document
 
-READS = frozenset({"describe", "ages", "candidates", "assess", "lookup", "rounds", "export", "advice"})
+READS = frozenset({"describe", "ages", "candidates", "assess", "lookup", "rounds", "export", "advice", "history"})
 """Operations that change nothing, so that recovery may pass over them."""
 
 

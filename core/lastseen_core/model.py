@@ -14,10 +14,13 @@ from lastseen_core.batch import Batch, partition_of
 from lastseen_core.columns import Array
 from lastseen_core.entry import Entry
 from lastseen_core.errors import Conflict, Damaged, HistoryLost, InvalidInput
+from lastseen_core.history import History
 from lastseen_core.index import Kernels
 from lastseen_core.limits import MAX_PINS
 from lastseen_core.listing import CAUSES
 from lastseen_core.producers import Producers
+from lastseen_core.recommend import default_ttls
+from lastseen_core.returns import Returns
 from lastseen_core.rounds import Archive, Rounds, Summary
 from lastseen_core.settings import Settings
 from lastseen_core.tables import Tables
@@ -36,7 +39,9 @@ class Model:
         self.producers = Producers()
         self.rounds = Rounds()
         self.clock: int | None = None
-        self.sightings = 0
+        self.history = History()
+        self.returns = Returns([], seed)
+        self._seed = seed
         self._spans = [spans.NO_SPANS]
         self._archive = archive
 
@@ -57,6 +62,8 @@ class Model:
 
     def configure(self, revision: int, settings: Settings) -> None:
         self.tables.configure(settings)
+        if not self.revision:
+            self.returns = Returns(default_ttls(settings.unit), self._seed)
         self.revision, self.settings = revision, settings
 
     def accept(self, covered: Array) -> None:
@@ -73,18 +80,23 @@ class Model:
 
     def figures(self) -> Document:
         """For the metrics."""
-        totals = {"sightings": self.sightings, "evicted": self.rounds.evicted, "sizes": self.tables.sizes()}
-        return totals | {"clock": self.clock, "round": self.rounds.latest}
+        totals = {"evicted": self.rounds.evicted, "sizes": self.tables.sizes(), "ttls": self.returns.ttls}
+        return (
+            totals | self.returns.tallies(len(self.tables.numbers)) | {"clock": self.clock, "round": self.rounds.latest}
+        )
 
     def _do_nothing(self) -> None:
         """Stands in for a read that was answered before a restart."""
 
     def _do_batch(self, origin: Document | None, **fields: Any) -> None:
-        batch = Batch(**fields)
+        batch = Batch(**fields).widened()
         counted = origin is None or self.producers.advance(**origin)
+        if self.clock is not None and self.history.due(self.clock):
+            self.history.add(self.clock, list(self.tables.sizes().values()))
         self.accept(batch.spans)
-        self.tables.observe(batch, counted)
-        self.sightings += counted * (len(batch) if batch.counts is None else int(batch.counts.sum()))
+        numbers = self.tables.number(batch.keys)
+        self.tables.observe(numbers, batch, counted)
+        self.returns.observe(numbers, batch, counted)
 
     def _do_seed(self, table: str, covered: Array, **given: Array) -> None:
         self.accept(covered)
@@ -106,6 +118,8 @@ class Model:
     def _do_clock(self, now: int) -> None:
         if self.clock is not None and now < self.clock:
             self.tables.clamp(high=now)
+            self.returns.clamp(now)
+            self.history.forget_after(now)
             earlier = self.spans[self.spans[:, 0] <= now]
             self.clock, self._spans = now, [np.minimum(earlier, now), np.array([[now, now]])]
 
@@ -133,6 +147,9 @@ class Model:
             index.remove(rows)
         self.tables.announce(ids["admitted"])
         self.tables.compact()
+        numbers, usual = self.tables.number(ids["evicted"]["names"]), 24 * self.settings.hour
+        soon = [min((now or 0) + (self.tables.policies.each[n].horizon or usual), INT64_MAX) for n in numbers]
+        self.returns.evicted(numbers, ids["evicted"], soon)
         causes = np.bincount(ids["evicted"]["causes"], minlength=len(CAUSES)).tolist()
         summary = Summary(number, now, stamp, key, causes, len(ids["admitted"]["ids"]))
         self.rounds.add(summary, len(self.tables))
@@ -153,7 +170,7 @@ class Model:
         return {
             "clock": self.clock,
             "round": self.rounds.latest,
-            "sightings": self.sightings,
+            "sightings": int(self.returns.tallies(len(self.tables.numbers))["events"].sum()),
             "sizes": self.tables.sizes(),
             "recent": [summary._asdict() for summary in self.rounds.summaries[-_RECENT_ROUNDS:]],
             "producers": {name: progress._asdict() for name, progress in heard if name.startswith(producers or "")},
@@ -164,6 +181,17 @@ class Model:
         counts = views.ages(self.tables, self.settings, INT64_MIN if now is None else now)
         named = dict(zip(self.tables.numbers, counts.tolist(), strict=True))
         return {"now": now, "boundaries": self.settings.boundaries, "counts": named}
+
+    def _do_advice(self) -> Document:
+        span = 0 if self.clock is None else min(self.clock - int(self.spans[0, 0]), INT64_MAX)
+        report = self.returns.report(len(self.tables.numbers), self.clock or 0)
+        return report | {"now": self.clock, "span": span, "ttls": self.returns.ttls, "names": list(self.tables.numbers)}
+
+    def _do_history(self) -> Document:
+        sizes = self.tables.sizes()
+        points = [*self.history.sizes, list(sizes.values())] if self.clock is not None else []
+        series = {name: [point[n] if n < len(point) else 0 for point in points] for n, name in enumerate(sizes)}
+        return {"clocks": [*self.history.clocks, self.clock][: len(points)], "sizes": series}
 
     def _do_lookup(self, table: str, ids: Array) -> Document:
         known = self.tables.lookup(table, ids, INT64_MIN if self.clock is None else self.clock)

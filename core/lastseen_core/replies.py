@@ -9,6 +9,7 @@ import numpy as np
 from lastseen_core.entry import Registration
 from lastseen_core.errors import Held
 from lastseen_core.listing import CAUSES, by_table
+from lastseen_core.recommend import recommend
 from lastseen_core.settings import Settings
 from lastseen_core.units import format_duration
 from lastseen_core.wire import Document
@@ -77,9 +78,26 @@ def candidates(parts: Parts, limit: int | None) -> Document:
 
 
 def ages(parts: Parts) -> Document:
-    counts = {name: np.sum([part["counts"][name] for part in parts], 0).tolist() for name in parts[0]["counts"]}
-    tables = {name: {"counts": buckets} for name, buckets in counts.items()}
-    return {"now": parts[0]["now"], "boundaries": parts[0]["boundaries"], "tables": tables}
+    return {"now": parts[0]["now"], "boundaries": parts[0]["boundaries"], "tables": _series(parts, "counts")}
+
+
+def history(parts: Parts) -> Document:
+    return {"clocks": parts[0]["clocks"], "tables": _series(parts, "sizes")}
+
+
+def advice(parts: Parts, budget: float) -> Document:
+    first, counts = parts[0], ("events", "distinct", "sampled", "came_back")
+    sums = {field: np.sum([part[field] for part in parts], 0).tolist() for field in (*counts, "kept", "returns")}
+    ttls, tables = first["ttls"].tolist(), {}
+    for row, name in enumerate(first["names"]):
+        own = {field: column[row] for field, column in sums.items()}
+        verdict, ttl = recommend(ttls, own["returns"], events=own["events"], span=first["span"], budget=budget)
+        curve = [
+            {"ttl": ttl, "kept": kept, "stale": own["distinct"] - kept, "returns": returns}
+            for ttl, kept, returns in zip(ttls, own["kept"], own["returns"], strict=True)
+        ]
+        tables[name] = {field: own[field] for field in counts} | {"ttls": curve, "verdict": verdict, "recommended": ttl}
+    return {"now": first["now"], "span": first["span"], "budget": budget, "tables": tables}
 
 
 def round_(parts: Parts) -> Document:
@@ -121,6 +139,10 @@ def as_json(reply: Any) -> Any:
     if isinstance(reply.get("found"), np.ndarray):
         fields["last_seen"] = np.where(reply["found"], reply["last_seen"].astype(object), np.array(None)).tolist()
     return fields
+
+
+def _series(parts: Parts, field: str) -> Document:
+    return {name: {field: np.sum([part[field][name] for part in parts], 0).tolist()} for name in parts[0][field]}
 
 
 def _summed(parts: Parts, field: str) -> dict[str, int]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, WithJsonSchema
 
 from lastseen_core.limits import MAX_NAME
+from lastseen_core.recommend import DEFAULT_BUDGET
 from lastseen_core.settings import Duration, Name, Strict
 from lastseen_core.units import INT64_MAX, INT64_MIN
 
@@ -60,11 +61,15 @@ class DescribeQuery(Strict):
     producers: Name | None = Field(None, description="Also list the producers whose names start with this.")
 
 
-class AdviceQuery(Strict):
+class TableQuery(Strict):
     table: Name | None = Field(None, description="Only this table.")
 
 
-class AgesQuery(AdviceQuery):
+class AdviceQuery(TableQuery):
+    budget: float = Field(DEFAULT_BUDGET, ge=0, lt=1, description="The share of sightings that may be returns.")
+
+
+class AgesQuery(TableQuery):
     now: Time | None = Field(None, description="Default: the model's clock.")
 
 
@@ -116,7 +121,7 @@ class ClockRequest(Strict):
 
 Operation = Literal[
     "put", "patch", "reset", "describe", "delete", "batch", "candidates", "ages", "advice", "evict", "rounds",
-    "lookup", "seed", "pin", "remove", "clock", "export",
+    "lookup", "seed", "pin", "remove", "clock", "export", "history",
 ]  # fmt: skip
 
 ROUTES: dict[Operation, tuple[str, str]] = {
@@ -129,6 +134,7 @@ ROUTES: dict[Operation, tuple[str, str]] = {
     "candidates": ("GET", "/candidates"),
     "ages": ("GET", "/ages"),
     "advice": ("GET", "/advice"),
+    "history": ("GET", "/history"),
     "evict": ("POST", "/evictions"),
     "rounds": ("GET", "/evictions"),
     "lookup": ("POST", "/lookup"),

@@ -136,11 +136,15 @@ class Settings(PolicySettings):
         given = default if self.age_buckets is None else self.age_buckets
         return [parse_duration(value, self.unit, "age_buckets") for value in given]
 
+    @property
+    def hour(self) -> int:
+        """An hour in ticks, or its stand-in among steps."""
+        return 100 if self.unit == "step" else 3600 * TICKS_PER_SECOND[self.unit]
+
     @functools.cached_property
     def grain(self) -> int:
         """Gaps this short between timestamps are too short to be a silence."""
-        usual = 100 if self.unit == "step" else 3600 * TICKS_PER_SECOND[self.unit]
-        return min([usual, *(policy.horizon for policy in self._policies.values() if policy.horizon is not None)])
+        return min([self.hour, *(policy.horizon for policy in self._policies.values() if policy.horizon is not None)])
 
     @functools.cached_property
     def decays(self) -> bool:

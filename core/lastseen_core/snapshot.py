@@ -1,5 +1,6 @@
 """A model as documents: one head, and chunks of records packed as narrowly as their values allow."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from lastseen_core import columns
 from lastseen_core.columns import Array
 from lastseen_core.errors import Damaged
+from lastseen_core.history import History
 from lastseen_core.index.base import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, SCORE, TABLE_MASK
 from lastseen_core.model import Model
 from lastseen_core.producers import Progress
@@ -29,7 +31,8 @@ def capture(model: Model) -> tuple[Document, list[Callable[[], Document]]]:
         "sizes": [len(index) for index in tables.indexes],
         "pins": dict(tables.pins),
         "spans": model.spans,
-        "sightings": model.sightings,
+        "returns": model.returns.save(),
+        "history": dataclasses.asdict(model.history),
         "producers": [(name, *progress) for name, progress in model.producers.progress.items()],
         "latest": model.rounds.latest,
         "first_kept": model.rounds.first_kept,
@@ -53,7 +56,8 @@ def restore(model: Model, head: Document, chunks: Iterable[Document]) -> None:
         tables.number(head["names"])
         model.configure(head["revision"], Settings.parse(orjson.loads(head["settings"])))
         model.accept(head["spans"].copy())
-        model.sightings = head["sightings"]
+        model.returns.load(head["returns"])
+        model.history = History(**head["history"])
         model.producers.progress = {name: Progress(*progress) for name, *progress in head["producers"]}
         summaries = [Summary(*fields) for fields in head["summaries"]]
         model.rounds = Rounds(head["latest"], head["first_kept"], summaries, head["evicted"])

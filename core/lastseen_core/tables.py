@@ -85,9 +85,8 @@ class Tables:
             self._resolve()
         return numbers
 
-    def observe(self, batch: Batch, counted: bool) -> None:
-        """The batch's keys are table names."""
-        numbers = self.number(batch.keys)
+    def observe(self, numbers: Array, batch: Batch, counted: bool) -> None:
+        """`numbers` has the table of each of the batch's keys."""
         if (scored := self._scored[numbers]).any():
             each = scored.repeat(np.diff(batch.offsets))
             self._score(numbers, batch if scored.all() else batch.take(np.flatnonzero(each)), counted)

@@ -100,6 +100,8 @@ CALLS = [
         "candidates", "List what a round would evict", requests.CandidatesQuery, schemas.Candidates, 200, (409,), True
     ),
     Call("ages", "Count ids by age bucket", requests.AgesQuery, schemas.Ages),
+    Call("advice", "Estimate what each TTL would keep and cost", requests.AdviceQuery, schemas.Advice),
+    Call("history", "Read table sizes over event time", requests.TableQuery, schemas.History),
     Call("evict", "Commit a round", requests.EvictRequest, schemas.Round, 201, (409, 410), True),
     Call("rounds", "Read the rounds after a cursor", requests.RoundsQuery, schemas.Rounds, 200, (410,), True),
     Call("lookup", "Read what is known of some ids", requests.IdsRequest, schemas.Lookup, binary=True),

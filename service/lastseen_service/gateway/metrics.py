@@ -67,13 +67,19 @@ class _Models:
             self._add("worker_info", "Which kernels run, and where.", 1, **where, **kernels)
             self._add("memory_bytes", "Memory that the tables use.", facts["bytes"], **where)
             self._add("round", "The latest round.", facts["round"], **where)
-            self._add("sightings_total", "Occurrences counted.", facts["sightings"], **where)
+            self._add("sightings_total", "Occurrences counted.", facts["events"].sum(), **where)
             if facts["clock"] is not None:
                 self._add("clock", "The largest timestamp accepted.", facts["clock"], **where)
             for cause, count in zip(CAUSES, facts["evicted"], strict=True):
                 self._add("evicted_total", "Ids evicted.", count, **where, cause=cause)
-            for table, size in facts["sizes"].items():
-                self._add("ids", "Ids tracked.", size, **where, table=table)
+            for row, (table, size) in enumerate(facts["sizes"].items()):
+                own = where | {"table": table}
+                self._add("ids", "Ids tracked.", size, **own)
+                self._add("table_sightings_total", "Occurrences counted, by table.", facts["events"][row], **own)
+                self._add("came_back_total", _CAME_BACK, facts["came_back"][row], **own)
+                for ttl, returns in zip(facts["ttls"], facts["returns"][row], strict=True):
+                    if returns:
+                        self._add("returns_total", _RETURNS, returns, **own, ttl=ttl)
 
     def _add(self, name: str, about: str, value: float, **labels: object) -> None:
         if name not in self._families:
@@ -82,4 +88,6 @@ class _Models:
         self._families[name].add_sample(f"lastseen_{name}", {key: str(text) for key, text in labels.items()}, value)
 
 
+_CAME_BACK = "Evicted ids that were seen again within one TTL, estimated from a sample."
+_RETURNS = "Sightings that came more than this TTL after the id's last, estimated from a sample."
 _STOPPED = "Whether the partition met a log entry that it cannot apply."

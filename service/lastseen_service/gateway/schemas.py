@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lastseen_core.recommend import Verdict
 from lastseen_core.settings import Settings
 
 Cause = Literal["ttl", "min_score", "capacity", "evict_share", "removed"]
@@ -86,6 +87,41 @@ class Ages(Reply):
     now: int | None = Field(examples=[110])
     boundaries: list[int] = Field(examples=[[10, 20]])
     tables: dict[str, TableAges] = Field(examples=[{"item": {"counts": [1, 0, 1]}}])
+
+
+class TtlOutcome(Reply):
+    ttl: int = Field(examples=[86400])
+    kept: int = Field(description="Ids that this TTL would keep now.", examples=[900])
+    stale: int = Field(description="Ids ever seen that it would not.", examples=[100])
+    returns: int = Field(description="Sightings that came more than this TTL after the id's last.", examples=[12])
+
+
+class TableAdvice(Reply):
+    """Exact while `sampled` equals `distinct`, and otherwise estimated from that many ids. `events` is exact."""
+
+    events: int = Field(description="Sightings.", examples=[5000])
+    distinct: int = Field(description="Ids ever seen.", examples=[1000])
+    sampled: int = Field(examples=[1000])
+    came_back: int = Field(description="Evicted ids that were seen again within one TTL.", examples=[3])
+    ttls: list[TtlOutcome]
+    verdict: Verdict
+    recommended: int | None = Field(description="The shortest TTL within the budget.", examples=[86400])
+
+
+class Advice(Reply):
+    now: int | None
+    span: int = Field(description="From the first timestamp to the clock. TTLs over half of it cannot be judged.")
+    budget: float = Field(examples=[0.01])
+    tables: dict[str, TableAdvice]
+
+
+class TableHistory(Reply):
+    sizes: list[int] = Field(description="One for each clock.", examples=[[1, 2]])
+
+
+class History(Reply):
+    clocks: list[int] = Field(examples=[[10, 110]])
+    tables: dict[str, TableHistory]
 
 
 class TableRound(Reply):
