@@ -1,0 +1,42 @@
+# Every target makes .venv for itself. `make test ARGS="tests/core -x"` passes arguments on, as do demo and bench.
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+JOBS ?= 2
+
+BIN := .venv/bin
+# The release that TorchRec's CPU build loads on. Users of lastseen may have any that pyproject.toml allows.
+TORCH := torch==2.13.0
+WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
+BENCH_TOOLS := redis-server g++ abseil
+
+.PHONY: demo test lint bench
+.NOTPARALLEL:
+
+demo: .venv/.installed
+	$(BIN)/lastseen demo $(ARGS)
+
+test: .venv/.installed-dev
+	$(WITH_TOOLS) sh scripts/tools.sh torchrec triton chromium docker-compose helm promtool $(BENCH_TOOLS)
+	$(WITH_TOOLS) $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv/.installed-dev
+	$(WITH_TOOLS) sh scripts/tools.sh $(BENCH_TOOLS)
+	$(WITH_TOOLS) $(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(or $(PYTHON),$(error lastseen needs Python 3.11 or newer; install it, or pass PYTHON=/path/to/python)) -m venv .venv
+
+# torch goes first and alone, or pip would download the newest release only to discard it.
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/.installed-dev: requirements-dev.txt .venv/.installed
+	$(BIN)/pip install --quiet $(TORCH) --requirement requirements-dev.txt
+	@touch $@
