@@ -51,8 +51,8 @@ def with_pandas(path: str, *, peaks: bool) -> None:
     print(json.dumps({"tables": {"item": {"events": len(log), "distinct": len(ages), "ttls": outcomes}}}))
 
 
-def run(code: str, *arguments: str) -> tuple[str, float, int]:
-    """Output, seconds and peak resident bytes."""
+def run(code: str, *arguments: str) -> tuple[str, float, str]:
+    """Output, seconds, and those in words with the CPU time and the peak resident memory."""
     start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout
@@ -60,7 +60,8 @@ def run(code: str, *arguments: str) -> tuple[str, float, int]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {code}")
-    return output, time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds, memory = time.perf_counter() - start, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 1024)
+    return output, seconds, f"{seconds:7.1f} s{usage.ru_utime + usage.ru_stime:7.1f} s CPU{memory:8,.0f} MiB"
 
 
 def main() -> None:
@@ -71,17 +72,17 @@ def main() -> None:
         path = str(Path(folder) / "log.parquet")
         run(f"from benchmarks.advise import write_log; write_log({path!r}, {rows})")
         options = ["--time", "time", "--id", "item", "--json", *(f"--ttl={ttl}" for ttl in TTLS)]
-        output, ours, memory = run("from lastseen_service.cli import main; main()", "advise", path, *options)
+        output, ours, cost = run("from lastseen_service.cli import main; main()", "advise", path, *options)
         answer = json.loads(output)["tables"]["item"]
         print(f"{rows:,} rows, {answer['distinct']:,} ids, {len(TTLS)} TTLs, {os.cpu_count()} cores")
-        print(f"{'lastseen advise':<34}{ours:7.1f} s{memory / 2**20:8,.0f} MiB")
+        print(f"{'lastseen advise':<34}{cost}")
         for name, peaks in (("pandas, stale and returns only", False), ("pandas, with peak rows", True)):
-            output, seconds, memory = run(f"from benchmarks.advise import *; with_pandas({path!r}, peaks={peaks})")
+            output, seconds, cost = run(f"from benchmarks.advise import *; with_pandas({path!r}, peaks={peaks})")
             theirs = json.loads(output)["tables"]["item"]
             same = [{key: outcome[key] for key in theirs["ttls"][0]} for outcome in answer["ttls"]]
             if theirs != {"events": answer["events"], "distinct": answer["distinct"], "ttls": same}:
                 sys.exit(f"the answers differ:\n{answer}\n{theirs}")
-            print(f"{name:<34}{seconds:7.1f} s{memory / 2**20:8,.0f} MiB   advise is {seconds / ours:.1f}x as fast")
+            print(f"{name:<34}{cost}   advise is {seconds / ours:.1f}x as fast")
 
 
 if __name__ == "__main__":
