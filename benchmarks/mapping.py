@@ -9,7 +9,6 @@ Neither side holds weights. With `--rows` below the workload's 400,000, every ro
 import argparse
 import logging
 import time
-import uuid
 
 import torch
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
@@ -36,7 +35,7 @@ def mch(configs, rows, url):
 
 
 def tracked(collection, rows, url):
-    tracker = Tracker(f"mapping-{uuid.uuid4().hex}", url=url, capacity=rows, order="lru")
+    tracker = Tracker("mapping-benchmark", url=url, reset=True, capacity=rows, order="lru")
     tracker.attach(collection)
 
     def step(number, features, timestamps):
