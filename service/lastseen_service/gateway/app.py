@@ -1,6 +1,7 @@
 """The HTTP application."""
 
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
@@ -11,11 +12,13 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
 
 from lastseen_core import wire
 from lastseen_core.api import Api
 from lastseen_core.errors import InvalidInput, LastseenError, Unavailable, UnsupportedMedia
 from lastseen_core.settings import explain
+from lastseen_service import dashboard
 from lastseen_service.gateway import bodies, calls, schemas
 from lastseen_service.gateway.access import Access
 from lastseen_service.gateway.calls import Call
@@ -68,12 +71,15 @@ def create_app(host: StoreHost, access: Access, ready: Callable[[], bool] = lamb
     @app.exception_handler(HTTPException)
     async def misrouted(request: Request, error: HTTPException) -> Response:
         detail = f"there is no call {request.method} {request.url.path!r:.200}; see /docs"
-        return bodies.problem(error.status_code, "no-such-call", detail, error.headers)
+        here = [route for route in app.routes if route.matches(request.scope)[0] != Match.NONE]
+        allowed = ", ".join(sorted(method for route in here for method in getattr(route, "methods", ())))
+        return bodies.problem(error.status_code, "no-such-call", detail, {"Allow": allowed} if allowed else None)
 
     @app.exception_handler(Exception)
     async def fail(_: Request, error: Exception) -> Response:
         return bodies.problem(500, LastseenError.slug, "the gateway failed; its log has the cause")
 
+    dashboard.mount(app)
     _document(app)
     return app
 
@@ -85,20 +91,24 @@ def _endpoint(
         """In a thread, since parsing a large body would hold up every other request."""
         if media == wire.MEDIA_TYPE and not call.binary:
             raise UnsupportedMedia(f"this call holds no ids, so it takes only {bodies.JSON}")
-        given = bodies.parse(media, body) if call.has_body else _query(call, request)
+        query = _query(call, request)
+        given = bodies.parse(media, body) if call.has_body else query
         key = [request.headers.get("idempotency-key")] if call.commits_round else []
         reply = getattr(Api(host, request.path_params["model"]), call.operation)(given, *key)
         binary = call.binary and wire.MEDIA_TYPE in request.headers.get("accept", "")
         return bodies.render(reply, call.status, binary=binary)
 
     async def endpoint(request: Request) -> Response:
-        started, outcome = time.perf_counter(), LastseenError.slug
+        started, outcome, body = time.perf_counter(), LastseenError.slug, None
         try:
             access.admit(request.headers).require(request.path_params["model"], writes=call.writes)
             media, body = await bodies.receive(request) if call.has_body else ("", b"")
             response, outcome = await anyio.to_thread.run_sync(answer, request, media, body, limiter=threads), "ok"
         except LastseenError as error:
             response, outcome = bodies.refusal(error), error.slug
+            closing = request.headers.get("connection", "").lower() == "close" or request.scope["http_version"] == "1.0"
+            if body is None and closing:  # on a connection that stays open, uvicorn discards the rest itself
+                response = bodies.Lingering(response)
         except ClientDisconnect:
             response, outcome = Response(status_code=400), "disconnected"
         finally:
@@ -109,9 +119,18 @@ def _endpoint(
 
 
 def _query(call: Call, request: Request) -> wire.Document:
+    """None is ever passed over: `POST /evictions?now=5` must not commit a round at another time."""
+    given = dict(request.query_params)
+    if call.has_body or call.takes is None:
+        if given:
+            hint = "; put its fields in the body" * call.has_body
+            raise InvalidInput(f"{next(iter(given)):.200} is in the query, but this call takes no query{hint}")
+        return {}
+    for field, count in Counter(field for field, _ in request.query_params.multi_items()).items():
+        if count > 1:
+            raise InvalidInput(f"{field:.200} is given {count} times; give it once")
     try:
-        given = dict(request.query_params)
-        return call.takes.model_validate(given, strict=False).model_dump() if call.takes else {}
+        return call.takes.model_validate(given, strict=False).model_dump()
     except ValidationError as error:
         raise InvalidInput(explain(error.errors())) from None
 

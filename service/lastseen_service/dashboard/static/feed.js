@@ -1,0 +1,76 @@
+// What is known of one model. Every read is an entry in the model's log, and some scan its tables while batches wait.
+// So scans cover all tables at once, run only when the model has changed, and rest in proportion to what they cost.
+
+import * as api from "./api.js";
+
+const SCAN_REST_MS = 30_000;
+const REST_PER_COST = 50;
+
+export class Feed {
+  description = null;
+  scan = null;
+  rate = null;
+  backlog = null;
+  #ticks = new Map();
+  #heardAt = 0;
+  #restUntil = 0;
+  #scanned = "";
+
+  constructor(name) {
+    this.name = name;
+  }
+
+  /** `show` is called as each part arrives, and returns whether anybody is still looking. */
+  async refresh(show) {
+    // First, so that this page's own reads are not in it, and so that it shows while the worker is down.
+    this.backlog = await api.backlog(this.name).catch(() => null);
+    if (!show()) return;
+    await this.#describe();
+    if (!show()) return;
+    const state = Object.values(this.description).map((value) => JSON.stringify(value, asText)).join();
+    if (this.scan && (state === this.#scanned || performance.now() < this.#restUntil)) return;
+    const started = performance.now();
+    this.scan = await this.#scan();
+    this.#scanned = state;
+    this.#restUntil = performance.now() + Math.max(SCAN_REST_MS, REST_PER_COST * (performance.now() - started));
+    show();
+  }
+
+  /** A table's settings over the model's, with `ticks` for its TTL. */
+  policy(table) {
+    const policy = { ...this.description, ...own(this.description.tables, table) };
+    return { ...policy, ticks: this.#ticks.get(`${policy.ttl} ${policy.unit}`) ?? null };
+  }
+
+  async #describe() {
+    const next = await api.read(this.name).catch((error) => {
+      this.rate = null;
+      throw error;
+    });
+    const last = this.description, now = performance.now(), same = last?.uid === next.uid;
+    for (const { ttl } of [next, ...Object.values(next.tables ?? {})]) {
+      const key = `${ttl} ${next.unit}`;
+      if (ttl != null && !this.#ticks.has(key)) this.#ticks.set(key, await api.ticksOf(ttl, next.unit));
+    }
+    this.rate = same ? (1000 * Math.max(Number(next.sightings) - Number(last.sightings), 0)) / (now - this.#heardAt) : null;
+    if (!same) this.scan = null;
+    else if (last.revision !== next.revision || last.clock === null) this.#restUntil = 0;
+    [this.description, this.#heardAt] = [next, now];
+  }
+
+  async #scan() {
+    const scan = { held: null };
+    for (const part of ["history", "advice", "ages"]) scan[part] = await api.read(this.name, `/${part}`);
+    scan.candidates = await api.read(this.name, "/candidates?limit=0").catch((error) => {
+      if (error.slug !== "held") throw error;
+      scan.held = error.message;
+      return null;
+    });
+    return scan;
+  }
+}
+
+const asText = (_, value) => (typeof value === "bigint" ? `${value}` : value);
+
+/** A table may be called "constructor". */
+export const own = (tables, name) => (tables && Object.hasOwn(tables, name) ? tables[name] : undefined);

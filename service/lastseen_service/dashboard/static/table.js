@@ -1,0 +1,60 @@
+// The parts of the page that are about one table: its policy, its charts and the TTL slider.
+
+import { ageChart, sizeChart, ttlChart } from "./charts.js";
+import { $, empty, fact, fill, html } from "./dom.js";
+import { own } from "./feed.js";
+import { count, duration, percent, plural, sum } from "./format.js";
+
+const POLICY = [
+  "ttl", "capacity", "order", "evict_share", "min_keep", "admit_after", "admit_score", "min_score", "half_life",
+  "show_weight", "click_weight", "features",
+];
+const FEWEST_STOPS = 4;
+
+/** `tried` is the slider's stop, or null until somebody has moved it. */
+export function showTable(feed, name, tried) {
+  const policy = feed.policy(name), { scan } = feed, { unit, ticks } = policy;
+  const [history, ages, advice, going] = ["history", "ages", "advice", "candidates"].map((part) =>
+    own(scan?.[part]?.tables, name));
+  const missing = (read, reason) => (read ? reason : "Reading…");
+  fill("name", name);
+  const chips = POLICY.filter((field) => policy[field] != null).map((field) => `${field} ${[policy[field]].flat().join(", ")}`);
+  fill("policy", ...(chips.length ? chips : ["no policy, so nothing is evicted"]).map((text) => html("span", { class: "chip" }, text)));
+  fill("going", going ? `a round now would evict ${count(going.total)}` : "");
+  fill("size", history?.sizes.length
+    ? sizeChart($("size"), scan.history.clocks, history.sizes, unit)
+    : empty(missing(history, "No timestamp has arrived yet.")));
+  fill("ages", ages && scan.ages.now !== null && sum(ages.counts)
+    ? ageChart($("ages"), scan.ages.boundaries, ages.counts, ticks, unit)
+    : empty(missing(ages, "No id has an age yet.")));
+  fill("no-advice", missing(advice, "Advice comes from live traffic, and this table has had none."));
+  $("advice").hidden = !advice?.events;
+  $("no-advice").hidden = !$("advice").hidden;
+  if (advice?.events) showAdvice(scan.advice, advice, policy, tried);
+}
+
+function showAdvice({ span, budget }, advice, { ticks, unit }, tried) {
+  const { events, distinct, sampled, came_back: cameBack, verdict, recommended } = advice;
+  // Past the traffic's span and the TTL in force, every TTL gives the same answer.
+  const stops = advice.ttls.filter(({ ttl }) => ttl < span || ttl < ticks).length + 1;
+  const outcomes = advice.ttls.slice(0, Math.max(stops, FEWEST_STOPS)).map((outcome) =>
+    ({ ...outcome, share: Number(outcome.returns) / Number(events), judged: 2n * BigInt(outcome.ttl) <= span }));
+  const usual = outcomes.filter(({ ttl }) => ttl < (recommended ?? ticks ?? BigInt(span) / 2n)).length;
+  const chosen = Math.min(tried ?? usual, outcomes.length - 1), { ttl, kept, returns, share, judged } = outcomes[chosen];
+  const about = sampled < distinct ? "≈ " : "";
+
+  Object.assign($("slider"), { max: outcomes.length - 1, value: chosen, ariaValueText: duration(ttl, unit) });
+  fill("curve", ttlChart($("curve"), outcomes, chosen, ticks, unit));
+  fill("outcome",
+    fact("With a TTL of", duration(ttl, unit), ttl === recommended ? "recommended" : judged ? "\u00a0" : "too soon to tell"),
+    fact("Rows kept", about + count(kept), `${percent(kept / (distinct || 1))} of the ids ever seen`),
+    fact("Returns", about + count(returns), `${percent(share)} of sightings find no row`));
+  const within = `keeps returns within ${percent(budget)} of sightings`;
+  const [lead, rest] = {
+    "recommended": [`Recommended: ${duration(recommended ?? 0, unit)}`, `, the shortest TTL that ${within}.`],
+    "too-short": ["Too soon to recommend one", `: no TTL up to ${duration(BigInt(span) / 2n, unit)}, half the traffic so far, ${within}.`],
+    "over-budget": ["None of these TTLs", ` ${within}.`],
+  }[verdict];
+  fill("verdict", html("strong", {}, lead), rest, ` So far ${about}${plural(cameBack, "evicted id")} soon came back.`,
+    about && ` Estimated from a sample of ${plural(sampled, "id")}.`);
+}
