@@ -1,0 +1,16 @@
+"""Reproduce every figure in docs/performance.md. It takes about half an hour, and wants the machine to itself."""
+
+import subprocess
+import sys
+
+BENCHMARKS = [
+    ["headline", "--chart", "docs/images/ingest.png"],
+    ["scale"],
+    ["wide"],
+    ["mapping"],
+    ["mapping", "--rows", "200000"],
+    ["advise"],
+]
+
+for name, *arguments in BENCHMARKS:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments], check=True)
