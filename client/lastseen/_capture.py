@@ -43,12 +43,11 @@ class Capture:
         else:
             kind = type(features).__name__
             raise InvalidInput(f"features is a {kind}; give a keyed jagged tensor, or a dict of id tensors by feature")
-        self._events = [torch.Event(device=device) for device in self._devices]
-        for event in self._events:
-            event.record(torch.accelerator.current_stream(event.device))
+        self._events = {device: torch.accelerator.current_stream(device).record_event() for device in self._devices}
 
     def batch(self, grain: int) -> Batch:
-        for event in self._events:
+        for device, event in self._events.items():
+            torch.accelerator.set_device_index(device)  # for this thread, or waiting could set up a context on card 0
             event.synchronize()
         fields = self._layout() | self._fields
         for name in "sample_timestamps", "clicks":
@@ -75,7 +74,8 @@ class Capture:
     def _one(self, ids: Any) -> tuple[Any, Any]:
         """A feature's ids, and its lengths if it is jagged."""
         if callable(getattr(ids, "lengths", None)):
-            return self._copy(ids.values(), "values"), self._copy(ids.lengths(), "lengths")
+            lengths = ids.offsets().diff() if (given := ids.lengths()) is None else given  # torch.nested keeps none
+            return self._copy(ids.values(), "values"), self._copy(lengths, "lengths")
         return np.asarray(self._copy(ids, "values")), None
 
     def _copy(self, value: Any, field: str) -> Any:
@@ -116,6 +116,8 @@ def _from_mapping(features: dict[str, tuple[Any, Any]]) -> Document:
     values, lengths = {}, []
     for key, (ids, jagged) in features.items():
         values[key], samples = columns.ids(ids.reshape(-1), f"feature {key!r}"), len(np.atleast_1d(ids))
+        if jagged is not None and (total := columns.integers(jagged, f"feature {key!r}: lengths").sum()) != ids.size:
+            raise InvalidInput(f"feature {key!r}: lengths sum to {total}, but there are {ids.size} values")
         lengths.append(np.full(samples, ids.size // max(samples, 1)) if jagged is None else jagged)
     return {
         "keys": list(values),

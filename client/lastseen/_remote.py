@@ -16,9 +16,9 @@ logger = logging.getLogger("lastseen")
 
 PATIENCE = 10.0
 """Seconds for which a call is tried again."""
+LONGEST_ANSWER = 130.0
 
 _IDS_PER_CALL = 1 << 20
-_LONGEST_ANSWER = 130.0
 
 
 class Remote:
@@ -30,7 +30,7 @@ class Remote:
 
     def call(self, operation: Operation, document: Document, *, key: str | None = None) -> Document:
         """Waits for a slow answer, but not for long through an outage."""
-        return persist(lambda _: self.transport.call(operation, document, timeout=_LONGEST_ANSWER, key=key), PATIENCE)
+        return persist(lambda _: self.transport.call(operation, document, timeout=LONGEST_ANSWER, key=key), PATIENCE)
 
     def learn(self, description: Document) -> Document:
         if (version := (description["uid"], description["revision"])) != self.version:

@@ -4,25 +4,30 @@ The trainer's weights are precious and the service's table is not, so every doub
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lastseen._cursor import Cursor, net_effect
+from lastseen._cursor import Cursor, admitted_so_far, net_effect
 from lastseen._remote import Remote
 from lastseen_core.errors import Held, HistoryLost, InvalidInput
 from lastseen_core.units import INT64_MIN
 from lastseen_core.wire import Document
 
 _VERSION = 1
+_SAVED = ("first_step", "checked", "quiet_until", "now", "owed")
 
 
 class Report(NamedTuple):
     """What a rank says once it has flushed."""
 
+    run: str
     producer: str
     sequence: int
     now: int | None
+    """The largest timestamp of its latest batch that had one."""
+    asked: int | None
+    """The `now` that its caller gave."""
 
 
 class Decision(NamedTuple):
@@ -49,44 +54,49 @@ class Run:
     """The service is known to have lost no batch up to this number, or the loss has been repaired."""
     quiet_until: int = INT64_MIN
     """After lost history, no round is started until `now` is past this."""
+    now: int = INT64_MIN
+    """The run's own time, which serves after a resume until a rank has observed."""
+    owed: bool = False
+    """The cursor has passed over rounds, whose admissions no later round will announce again."""
     seen: int = 0
     """The highest number that the service had when this process began. Below it, the run is replaying."""
+
+    @classmethod
+    def joining(cls, name: str, description: Document) -> "Run":
+        step = max(description["clock"] or 0, 0) if description["unit"] == "step" else 0
+        return cls(name, Cursor.latest(description), step, owed=description["round"] > 0)
 
     def producer(self, world: int, rank: int) -> str:
         return f"{self.id}/{world}/{rank}"
 
     def state(self, world: int, sequence: int) -> dict[str, Any]:
         """Fixed keys and plain values, as distributed checkpoints and `weights_only` loading need."""
-        fields = {
-            "run": self.id,
-            "first_step": self.first_step,
-            "checked": self.checked,
-            "quiet_until": self.quiet_until,
-        }
+        fields = {"run": self.id} | {field: getattr(self, field) for field in _SAVED}
         return {"version": _VERSION, "world": world, "step": sequence} | fields | self.cursor._asdict()
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Run":
         check_state(state, cls("", Cursor("", 0, ""), 0).state(1, 0))
         cursor = Cursor(state["uid"], state["round"], state["stamp"])
-        return cls(state["run"], cursor, state["first_step"], state["checked"], state["quiet_until"])
+        return cls(state["run"], cursor, **{field: state[field] for field in _SAVED})
 
-    def decide(
-        self, remote: Remote, reports: Sequence[Report], request: Document, key: str, timeout: float
-    ) -> Decision:
+    def decide(self, remote: Remote, reports: Sequence[Report], force: bool, key: str, timeout: float) -> Decision:
         """One attempt, which changes nothing here. The key makes another attempt safe."""
         description = remote.describe(f"{self.id}/", timeout=timeout)
-        now = request["now"]
+        now = self._least(report.now if report.asked is None else report.asked for report in reports)
+        sequence = max(report.sequence for report in reports)
         try:
             missed = self.cursor.missed(remote, description, timeout)
-            self._check_batches(description["producers"], reports)
-            own, reason = [], self._reason_to_wait(reports[0].sequence, now, missed, request["force"])
-            if reports[0].sequence < self.seen:
+            for rank, report in enumerate(reports):
+                if self.lacks(description, report.producer, report.sequence):
+                    raise HistoryLost(f"the service is missing batches that rank {rank} sent")
+            own, reason = [], self._reason_to_wait(sequence, now, missed, force)
+            if sequence < self.seen:
                 due = [r["now"] is None or (now is not None and r["now"] <= now) for r in missed]
                 missed = missed[: [*due, False].index(False)]
             if reason is None:
                 try:
-                    own = [remote.transport.call("evict", request, timeout=timeout, key=key)]
+                    own = [remote.transport.call("evict", {"now": now, "force": force}, timeout=timeout, key=key)]
                 except Held as held:
                     reason = str(held)
             if own and (between := own[0]["round"] - self.cursor.past(missed).round - 1):
@@ -97,16 +107,29 @@ class Run:
         except HistoryLost as error:
             return Decision(description, Cursor.latest(description), {}, now, str(error).partition("; ")[0], lost=True)
         tables = net_effect(remote, missed, own, timeout)
+        if self.owed:
+            tables = admitted_so_far(remote, tables)
         return Decision(description, self.cursor.past(missed + own), tables, own[0]["now"] if own else now, reason)
 
     def advanced(self, decision: Decision, reports: Sequence[Report]) -> "Run":
-        return dataclasses.replace(self, cursor=decision.cursor, checked=max(report.sequence for report in reports))
+        now = self._least(report.now for report in reports)
+        now = INT64_MIN if now is None else now
+        return dataclasses.replace(
+            self,
+            cursor=decision.cursor,
+            checked=max(report.sequence for report in reports),
+            quiet_until=INT64_MIN if now > self.quiet_until else self.quiet_until,  # a next epoch need not wait again
+            now=now,
+            owed=decision.lost and decision.cursor.round > 0,
+        )
 
-    def _check_batches(self, producers: Document, reports: Sequence[Report]) -> None:
-        for rank, report in enumerate(reports):
-            known = producers.get(report.producer, {"sequence": 0, "gap": None})
-            if known["sequence"] < report.sequence or self.checked < (known["gap"] or 0) <= report.sequence:
-                raise HistoryLost(f"the service is missing batches that rank {rank} sent")
+    def lacks(self, description: Document, producer: str, sequence: int) -> bool:
+        """Whether the service is missing any of a producer's batches up to this number."""
+        known = description["producers"].get(producer, {"sequence": 0, "gap": None})
+        return bool(known["sequence"] < sequence or self.checked < (known["gap"] or 0) <= sequence)
+
+    def _least(self, times: Iterable[int | None]) -> int | None:
+        return min((time for time in times if time is not None), default=None if self.now == INT64_MIN else self.now)
 
     def _reason_to_wait(self, sequence: int, now: int | None, missed: list[Document], force: bool) -> str | None:
         if sequence < self.seen or (0 < sequence == self.seen and any(r["now"] == now for r in missed)):

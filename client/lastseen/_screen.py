@@ -21,11 +21,13 @@ class Screen:
     def __init__(self, remote: Remote, clock: int | None) -> None:
         self.now: int | None = None
         """The largest timestamp of the latest batch that had one."""
+        self.tables: list[str] = []
+        """Those that the batches have fed."""
         self._remote, self._clock = remote, INT64_MIN if clock is None else clock
         self._keys: set[str] = set()
         self._seen, self._stale, self._warned = 0, 0, False
 
-    def admit(self, capture: Capture, *, replayed: bool) -> Batch:
+    def admit(self, capture: Capture) -> Batch:
         settings = self._remote.settings
         batch = capture.batch(settings.grain)
         if (newest := batch.newest) is not None:
@@ -33,19 +35,20 @@ class Screen:
         if not self._keys.issuperset(batch.keys):
             self._check_keys(self._keys.union(batch.keys))
         if newest is not None:
-            self.now, self._clock = newest, max(self._clock, newest)
-            if not (replayed or self._warned):
+            if not self._warned:
                 self._watch_order(batch)
+            self.now, self._clock = newest, max(self._clock, newest)
         return batch
 
     def _check_keys(self, keys: set[str]) -> None:
-        if len(tables := {*self._remote.tables, *map(self._remote.settings.table_of, keys)}) > MAX_TABLES:
+        fed = sorted(set(map(self._remote.settings.table_of, keys)))
+        if len(tables := {*self._remote.tables, *fed}) > MAX_TABLES:
             raise TooLarge(f"that would make {len(tables):,} tables; the limit is {MAX_TABLES:,} a model")
         try:
             "".join(keys).encode()
         except UnicodeEncodeError:
             raise InvalidInput("keys holds text that is not valid Unicode") from None
-        self._keys = keys
+        self._keys, self.tables = keys, fed
 
     def _watch_order(self, batch: Batch) -> None:
         settings = self._remote.settings

@@ -13,6 +13,7 @@ start, and a batch that must be split is split the same way every time and merge
 import dataclasses
 import logging
 import multiprocessing.util
+import os
 import secrets
 import threading
 import time
@@ -21,6 +22,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
 
 from lastseen._capture import Capture
 from lastseen._remote import PATIENCE, Remote
@@ -41,6 +43,11 @@ _MERGE_BYTES = 16 << 20
 _CAPTURE_OVERHEAD = 4096
 _WORTH_MERGING_IN_PROCESS = 1 << 14
 _POST_SECONDS = 60.0
+_STALLED_SECONDS = 1.0
+
+if hasattr(os, "register_at_fork"):  # a child forked while the preparer loads a kernel would wait for it for ever
+    _release = global_compiler_lock.release
+    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_release, after_in_child=_release)
 
 
 @dataclass(frozen=True)
@@ -52,10 +59,9 @@ class _Request:
 
 
 class Sender:
-    def __init__(self, remote: Remote, producer: str, *, sequence: int, highest: int, clock: int | None) -> None:
+    def __init__(self, remote: Remote, screen: Screen, producer: str, sequence: int, highest: int) -> None:
         """`sequence` is the last number used, and `highest` the last that the service has from this producer."""
-        self.producer, self.sequence = producer, sequence
-        self.screen = Screen(remote, clock)
+        self.screen, self.producer, self.sequence = screen, producer, sequence
         self._remote, self._highest, self._acknowledged = remote, highest, sequence
         self._seed = secrets.randbits(62)
         self._changed = threading.Condition()
@@ -65,7 +71,7 @@ class Sender:
         self._pending_bytes = 0  # until acknowledged; above 0 exactly while there is work
         self._refusals: deque[LastseenError] = deque(maxlen=100)
         self._failure: LastseenError | None = None
-        self._failures, self._failing_since = 0, 0.0
+        self._failures, self._posting_since = 0, 0.0
         self._retry_now = threading.Event()
         self._retiring = self._abandoned = False
         self._threads = [
@@ -95,12 +101,19 @@ class Sender:
             def settled() -> bool:
                 if self._failure is None or self._failures == failures:
                     return not self._pending_bytes
-                hopeless = from_outage and time.monotonic() > self._failing_since + timeout
+                hopeless = from_outage and time.monotonic() > self._posting_since + timeout
                 return hopeless or not isinstance(self._failure, Unavailable)
 
             self._changed.wait_for(settled, timeout)
             if self._pending_bytes:
                 raise self._stuck(timeout)
+
+    def settle(self, timeout: float, *, from_outage: bool = False) -> None:
+        """Flush. A refusal is raised in preference to an outage."""
+        try:
+            self.flush(timeout, from_outage=from_outage)
+        finally:
+            self.raise_refusal()
 
     def raise_refusal(self) -> None:
         if self._refusals:
@@ -130,10 +143,16 @@ class Sender:
     def _drain_at_exit(self) -> None:
         try:
             self.flush(PATIENCE)
-            self.raise_refusal()
         except LastseenError as error:
             logger.error("at exit, %s", error)
         self.stop()
+        self._log_refusals()
+
+    def _log_refusals(self) -> None:
+        """For when no call is left to raise them."""
+        with self._changed:
+            while self._refusals:
+                logger.error("%s", self._refusals.popleft())
 
     def _wait_for(self, work: Callable[[], object]) -> bool:
         """With the lock held. False when it is time to end."""
@@ -142,7 +161,8 @@ class Sender:
 
     def _prepare(self) -> None:
         def wanted() -> bool:
-            backed_up = self._failure is not None and self._captured_bytes >= _MERGE_BYTES // 2
+            stalled = self._failure is not None or time.monotonic() > self._posting_since + _STALLED_SECONDS
+            backed_up = stalled and self._captured_bytes >= _MERGE_BYTES // 2
             return bool(self._captured) and (not self._ready or backed_up)
 
         while True:
@@ -166,7 +186,7 @@ class Sender:
 
     def _screened(self, sequence: int, capture: Capture) -> list[_Request]:
         try:
-            batch = self.screen.admit(capture, replayed=sequence <= self._highest)
+            batch = self.screen.admit(capture)
         except Exception as error:  # whatever the caller's objects did, this thread must go on
             self._refuse(f"batch {sequence}", error)
             batch = EMPTY  # its number is still sent, so that the service sees no gap
@@ -206,7 +226,7 @@ class Sender:
             with self._changed:
                 if not self._wait_for(lambda: self._ready):
                     break
-                request = self._ready.popleft()
+                request, self._posting_since = self._ready.popleft(), time.monotonic()
                 self._changed.notify_all()
             self._deliver(request)
             with self._changed:
@@ -214,6 +234,8 @@ class Sender:
                 self._pending_bytes -= _weights([request])
                 self._changed.notify_all()
             del request
+        if not self._abandoned:
+            self._log_refusals()
         self._at_exit.cancel()
 
     def _deliver(self, request: _Request) -> None:
@@ -256,7 +278,6 @@ class Sender:
         with self._changed:
             if first:
                 logger.warning("%s; keeping the batches and trying again", error)
-                self._failing_since = time.monotonic()
             if not isinstance(error, Unavailable) and type(error) is not type(self._failure):
                 self._refusals.append(error)
             self._failure, self._failures = error, self._failures + 1

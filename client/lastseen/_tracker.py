@@ -2,28 +2,25 @@
 
 import functools
 import logging
-import os
 import secrets
 import time
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self, Unpack
 
 from lastseen._capture import Capture
-from lastseen._cursor import Cursor, nothing
+from lastseen._cursor import nothing
 from lastseen._follower import Follower
 from lastseen._options import ModelOptions, as_json
+from lastseen._producer import Producer
 from lastseen._ranks import Ranks
 from lastseen._reader import Ids, Reader, as_ids, as_time
 from lastseen._remote import PATIENCE, Remote, chunks
+from lastseen._repair import repair
 from lastseen._results import Evictions
-from lastseen._run import Decision, Report, Run
-from lastseen._sender import MAX_BLOCKED_SECONDS, Sender
+from lastseen._sender import MAX_BLOCKED_SECONDS
 from lastseen._transport import connect, persist
-from lastseen_core.batch import EMPTY
 from lastseen_core.columns import Array
-from lastseen_core.errors import InvalidInput, LastseenError, Unavailable
-from lastseen_core.units import INT64_MAX
+from lastseen_core.errors import InvalidInput, LastseenError, Unavailable, UnknownModel
 from lastseen_core.wire import Document
 
 logger = logging.getLogger("lastseen")
@@ -41,8 +38,6 @@ class Tracker(Reader):
     feeding the same batches again without a checkpoint adds to no count.
     """
 
-    _run: Run
-
     def __init__(
         self,
         model: str,
@@ -55,20 +50,11 @@ class Tracker(Reader):
         **settings: Unpack[ModelOptions],
     ) -> None:
         super().__init__(Remote(connect(model, url, token)))
-        if producer is not None and not 0 < len(producer) <= 160:
-            raise InvalidInput(f"producer has {len(producer)} characters; it needs 1 to 160")
-        self._group, self._pid, self._closed = group, os.getpid(), False
-        self._ranks = self._current_ranks()
+        if producer is not None and not (isinstance(producer, str) and 0 < len(producer) <= 160):
+            raise InvalidInput(f"producer is {producer!r:.60}; it must be text of 1 to 160 characters")
+        configure = functools.partial(self._remote.configure, as_json(settings), reset=reset)
+        self._producer = Producer(self._remote, group, producer, configure)
         self._pins: dict[str, set[int]] = {}
-
-        def join() -> tuple[str, Document]:
-            description = self._remote.configure(as_json(settings), reset=reset)
-            return producer or secrets.token_hex(8), self._describe_run(producer) if producer else description
-
-        run, description = self._ranks.first(join)
-        self._remote.learn(description)
-        step = max(description["clock"] or 0, 0) if self.unit == "step" else 0
-        self._start(Run(run, Cursor.latest(description), step), 0, description)
 
     def observe(
         self, features: Any, *, timestamps: Any = None, sample_timestamps: Any = None, clicks: Any = None
@@ -79,9 +65,14 @@ class Tracker(Reader):
         has one per id or is one number; `sample_timestamps` and `clicks` have one per sample. With `unit="step"` and
         neither argument, the call itself is the time.
         """
-        sender = self._current_sender(regroup=True)
-        step = self._run.first_step + sender.sequence + 1 if self.unit == "step" else None
-        sender.put(Capture(features, timestamps, sample_timestamps, clicks, step))
+        sender = self._producer.current(regroup=True)
+        step = self._producer.run.first_step + sender.sequence + 1 if self.unit == "step" else None
+        try:
+            capture = Capture(features, timestamps, sample_timestamps, clicks, step)
+        except InvalidInput:
+            sender.put(Capture({}, 0, None, None, None))  # the call keeps its number, so the ranks stay in step
+            raise
+        sender.put(capture)
         sender.raise_refusal()
 
     def evict(self, now: int | None = None, force: bool = False, *, timeout: float = PATIENCE) -> Evictions:
@@ -90,32 +81,21 @@ class Tracker(Reader):
         `now` defaults to the newest timestamp of the latest batch, on the rank that is furthest behind. Rounds that
         this run has missed are included. In an outage, or under the clock rule, the answer is empty and has a `reason`.
         """
-        sender, deadline = self._current_sender(regroup=True), time.monotonic() + timeout
-
-        def report() -> Report:
-            try:
-                sender.flush(timeout, from_outage=True)
-            finally:
-                sender.raise_refusal()
-            return Report(sender.producer, sender.sequence, sender.screen.now if now is None else as_time(now))
-
+        remote, producer, deadline = self._remote, self._producer, time.monotonic() + timeout
         try:
-            reports = self._ranks.each(report)
-            request = {"now": min((r.now for r in reports if r.now is not None), default=None), "force": force}
-            attempt = functools.partial(self._run.decide, self._remote, reports, request, secrets.token_hex(16))
-            decision = self._ranks.first(lambda: persist(attempt, max(deadline - time.monotonic(), timeout / 10)))
-            self._remote.learn(decision.description)
+            reports = producer.report(now, timeout)
+            attempt = functools.partial(producer.run.decide, remote, reports, bool(force), secrets.token_hex(16))
+            decision = producer.ranks.first(lambda: persist(attempt, max(deadline - time.monotonic(), timeout / 10)))
+            remote.learn(decision.description)
             if decision.lost:
-                self._repair(decision, reports)
-            else:
-                self._run = self._run.advanced(decision, reports)
-            tables, at, reason = nothing(self._remote.tables) | decision.tables, decision.now, decision.reason
-        except Unavailable as error:
-            tables, at, reason = nothing(self._remote.tables), None, str(error)
-        if reason:
-            level = logging.INFO if sender.sequence <= self._run.seen and sender.sequence else logging.WARNING
-            logger.log(level, "no round was started for model %r: %s", self._remote.name, reason)
-        return self._apply(Evictions(tables, at, self._run.cursor.round, reason))
+                repair(remote, producer, self._targets, self._pins, decision, reports)
+                return self._answer({}, decision.now, producer.run.cursor.round, decision.reason)
+        except (Unavailable, UnknownModel) as error:
+            return self._answer({}, None, producer.run.cursor.round, str(error))
+        level = logging.INFO if producer.sender.sequence <= producer.run.seen > 0 else logging.WARNING
+        evictions = self._answer(decision.tables, decision.now, decision.cursor.round, decision.reason, level)
+        producer.run = producer.run.advanced(decision, reports)  # last, so a round that fails to apply comes again
+        return evictions
 
     def configure(self, **settings: Unpack[ModelOptions]) -> None:
         """Change settings while running. `None` turns one off."""
@@ -145,42 +125,31 @@ class Tracker(Reader):
 
     def flush(self, timeout: float | None = None) -> None:
         """Wait until every batch so far is durable: by default for up to ten minutes."""
-        sender = self._current_sender()
-        try:
-            sender.flush(MAX_BLOCKED_SECONDS if timeout is None else timeout)
-        finally:
-            sender.raise_refusal()
+        self._producer.current().settle(MAX_BLOCKED_SECONDS if timeout is None else timeout)
 
     def state_dict(self) -> dict[str, Any]:
         """Flush, and return a few numbers and names to save with the weights. They are equal on every rank."""
         try:
-            if not self._closed:
-                self.flush(PATIENCE)
+            if not self._producer.closed:
+                self._producer.current(regroup=True).settle(PATIENCE, from_outage=True)
         except Unavailable as error:
             logger.warning("%s; a run resumed from this state will notice if they never arrive", error)
-        return self._run.state(self._ranks.world, self._sender.sequence)
+        return self._producer.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint, on any number of ranks."""
-        run = Run.from_state(state)
-        self.flush(PATIENCE)
-        description = self._describe_run(run.id)
-        heard = description["producers"]
-        saved = [heard.get(run.producer(state["world"], rank), {"sequence": 0}) for rank in range(state["world"])]
-        self._sender.stop()
-        self._start(run, state["step"], description)
-        if state["world"] != self._ranks.world and all(known["sequence"] >= state["step"] for known in saved):
-            self._mark()
+        self._producer.load(state)
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Flush and stop. If batches cannot be sent in time this raises, and may be called again."""
-        if not self._closed:
+        if not self._producer.closed:
+            sender = self._producer.current()
             try:
-                self._current_sender().flush(timeout)
-                self._closed = True
-                self._sender.stop()
+                sender.flush(timeout)
+                self._producer.closed = True
+                sender.stop()
             finally:
-                self._sender.raise_refusal()
+                sender.raise_refusal()
 
     def __enter__(self) -> Self:
         return self
@@ -191,91 +160,29 @@ class Tracker(Reader):
         except LastseenError as error:
             if kind is None:
                 raise
-            self._sender.stop()
+            self._producer.closed = True
+            self._producer.sender.stop()
             logger.error("while closing after another error: %s", error)
 
+    @property
+    def _ranks(self) -> Ranks:
+        self._producer.current(regroup=True)
+        return self._producer.ranks
+
     def _settle(self) -> None:
-        sender = self._current_sender()
-        try:
-            sender.flush(_CLOSE_SECONDS, from_outage=True)
-        finally:
-            sender.raise_refusal()
+        self._producer.current().settle(_CLOSE_SECONDS, from_outage=True)
 
     def _change(self, operation: Any, table: str, ids: Ids, **more: object) -> Array:
         self._settle()
         self._remote.for_ids(operation, table, array := as_ids(ids), **more)
         return array
 
-    def _describe_run(self, run: str) -> Document:
-        return persist(lambda timeout: self._remote.describe(f"{run}/", timeout=timeout), PATIENCE)
-
-    def _start(self, run: Run, sequence: int, description: Document, producer: str | None = None) -> None:
-        highest = {name: known["sequence"] for name, known in description["producers"].items()}
-        producer = producer or run.producer(self._ranks.world, self._ranks.rank)
-        run.seen, self._run = max(highest.values(), default=0), run
-        self._sender = Sender(
-            self._remote, producer, sequence=sequence, highest=highest.get(producer, 0), clock=description["clock"]
-        )
-        weakref.finalize(self, _retire, weakref.ref(self._sender), os.getpid())
-
-    def _current_ranks(self) -> Ranks:
-        ranks = Ranks.current(self._group)
-        if ranks.world > 1 and not self._remote.transport.remote:
-            raise InvalidInput(
-                f"memory:// cannot be shared by {ranks.world} ranks; run `lastseen serve` and give its url"
-            )
-        return ranks
-
-    def _current_sender(self, *, regroup: bool = False) -> Sender:
-        """A forked child gets a sender of its own, and a tracker made before its process group joins it."""
-        if self._closed:
-            raise InvalidInput("this tracker is closed")
-        if os.getpid() != self._pid:
-            self._pid, self._ranks, self._group = os.getpid(), Ranks(), _FORKED
-            self._run.first_step += self._sender.sequence
-            self._start(self._run, 0, {"producers": {}, "clock": None}, f"{self._run.id}/{secrets.token_hex(8)}")
-        if regroup and self._group is not _FORKED and self._ranks.world < (ranks := self._current_ranks()).world:
-            state, self._ranks = self.state_dict(), ranks
-            self.load_state_dict(ranks.first(lambda: state))
-        return self._sender
-
-    def _mark(self) -> None:
-        """Tell the service that this producer has got this far, so that it finds no batches missing."""
-        origin = {"producer": self._sender.producer, "sequence": self._sender.sequence, "part": 0, "after": None}
-        persist(lambda timeout: self._remote.transport.send(EMPTY, origin, timeout=timeout), PATIENCE)
-
-    def _repair(self, decision: Decision, reports: Sequence[Report]) -> None:
-        """After lost history, drop no row: seed the rows held, and wait one TTL for those that cannot be listed."""
-        now = max((report.now for report in reports if report.now is not None), default=None)
-        if now is None and any(report.sequence for report in reports):
-            return  # a run just resumed does not know its time until it has observed
-
-        def seed() -> set[str]:
-            listed, unlisted = set[str](), set[str]()
-            for target in self._targets:
-                (unlisted if (held := target.held()) is None else listed).update(target.tables)
-                for table, ids in (held or {}).items():
-                    self._remote.for_ids("seed", table, as_ids(ids), now=now)
-            for table, pinned in self._pins.items():
-                self._remote.for_ids("pin", table, as_ids(list(pinned)))
-            self._mark()
-            return set(self._remote.tables) - listed | unlisted
-
-        unlisted = set[str]().union(*self._ranks.each(seed))
-        horizons = [self.settings.policy(table).horizon for table in (unlisted if self._targets else [None, *unlisted])]
-        self._run = self._run.advanced(decision, reports)
-        remedy = "seeded the rows that are attached"
-        if now is not None and (waits := [horizon for horizon in horizons if horizon is not None]):
-            self._run.quiet_until = min(now + max(waits), INT64_MAX)
-            remedy = f"no round starts until now is past {self._run.quiet_until}, as not every row can be listed"
-        logger.warning(
-            "model %r lost history (%s); no row is dropped, and %s", self._remote.name, decision.reason, remedy
-        )
-
-
-_FORKED = object()
-
-
-def _retire(reference: "weakref.ref[Sender]", pid: int) -> None:
-    if os.getpid() == pid and (sender := reference()):
-        sender.retire()
+    def _answer(
+        self, tables: Document, now: int | None, round_: int, reason: str | None, level: int = logging.WARNING
+    ) -> Evictions:
+        """It names the tables that this tracker feeds even if the service, being down or wiped, does not."""
+        if reason:
+            logger.log(level, "no round was started for model %r: %s", self._remote.name, reason)
+        attached = (table for target in self._targets for table in target.tables)
+        known = [*self._remote.tables, *self._producer.sender.screen.tables, *attached]
+        return self._apply(Evictions(nothing(known) | tables, now, round_, reason))
