@@ -5,13 +5,13 @@ youngest of those chosen. Admitted and unadmitted ids are ranked apart, as group
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lastseen_core.index.base import ADMITTED, ID, LAST_SEEN, META, TABLE_MASK, Index, counts_of
+from lastseen_core.index.base import ADMITTED, ID, LAST_SEEN, META, SCORE, TABLE_MASK, Index, counts_of
 from lastseen_core.listing import CAUSES
 from lastseen_core.scores import scores_at
 from lastseen_core.selection import lowest
@@ -20,7 +20,8 @@ from lastseen_core.units import INT64_MAX, INT64_MIN
 
 _TTL, _MIN_SCORE, _CAPACITY, _SHARE = map(CAUSES.index, ("ttl", "min_score", "capacity", "evict_share"))
 _KEPT = 255
-_SAMPLE = 1 << 16
+_SAMPLE = 1 << 15
+_SCAN_ROWS = 1 << 15
 
 
 class Policies:
@@ -40,93 +41,155 @@ class Policies:
         self.show_weight, self.click_weight = (column(f, 0, torch.float64) for f in ("show_weight", "click_weight"))
         self.half_life, self.admit_score = (column(f, math.inf, torch.float64) for f in ("half_life", "admit_score"))
         self.gated = flags(policy.gated for policy in policies)
+        self.any_gated = any(policy.gated for policy in policies)
         self.by_count = flags(policy.order == "lfu" for policy in policies)
         self.by_score = flags(policy.order == "score" for policy in policies)
         by_score_alone = flags(policy.admit_score is not None and policy.admit_after is None for policy in policies)
         self.admit_after = torch.where(self.gated, column("admit_after", 0), 0).masked_fill_(by_score_alone, INT64_MAX)
 
     def admitted(self, meta: Tensor) -> Tensor:
-        return (meta & ADMITTED != 0) | (counts_of(meta) >= self.admit_after[meta & TABLE_MASK])
+        return (meta & ADMITTED != 0) | (counts_of(meta) >= _at(self.admit_after, meta & TABLE_MASK))
 
 
-def rows_of(index: Index, tables: Tensor) -> Tensor:
-    """Every row of the tables flagged in `tables`."""
-    meta = index.records[:, META] if bool((tables & (index.sizes[: len(tables)] > 0)).any()) else index.sizes[:0]
-    return (tables[meta & TABLE_MASK] & (meta != 0)).nonzero().flatten()
+def scan(index: Index, tables: Tensor, test: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
+    """The rows of the tables flagged in `tables` that pass `test(records, flagged)`.
+
+    A chunk at a time, so that no temporary tensor is as long as the index.
+    """
+    found, size = [index.sizes[:0]], max(_SCAN_ROWS, 4 * index.launch_size)
+    if bool((tables & (index.sizes[: len(tables)] > 0)).any()):
+        for number, records in enumerate(index.records.split(size)):
+            meta = records[:, META].contiguous()
+            flagged = _at(tables, meta & TABLE_MASK) & (meta != 0)
+            found.append((flagged & test(records, flagged) if test else flagged).nonzero().flatten() + number * size)
+    return torch.cat(found)
 
 
-def select(
-    index: Index, policies: Policies, now: int, cutoffs: Sequence[int], wanted: Tensor, pinned: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The rows that go from the `wanted` tables, and their causes. A row is stale below its table's cutoff."""
-    sizes = index.sizes[: len(cutoffs)] * wanted
-    everything = sizes.new_tensor([cutoff > INT64_MAX for cutoff in cutoffs]).bool()
-    below = sizes.new_tensor([min(max(cutoff, INT64_MIN), INT64_MAX) for cutoff in cutoffs])
-    rows = _suspects(index, policies, sizes, below, everything, len(pinned))
-    records = index.records.index_select(0, rows)
-    tables, last_seen, ids = records[:, META] & TABLE_MASK, records[:, LAST_SEEN], records[:, ID]
-    groups = 2 * tables + policies.admitted(records[:, META])
+class _Judged:
+    """Some records, with what the policy says of each on its own."""
 
-    def tally(members: Tensor) -> Tensor:
-        return torch.bincount(members, minlength=2 * len(sizes)).view(-1, 2)
+    def __init__(self, records: Tensor, policies: Policies, now: int, below: Tensor, everything: Tensor) -> None:
+        meta, self.last_seen = records[:, META].contiguous(), records[:, LAST_SEEN].contiguous()
+        self.ids, self.tables = records[:, ID], meta & TABLE_MASK
+        self.groups = 2 * self.tables + (policies.admitted(meta) if policies.any_gated else 1)
+        self.stale = (self.last_seen < _at(below, self.tables)) | _at(everything, self.tables)
+        self.weak = torch.zeros_like(self.stale)
+        self.worth = counts_of(meta) * _at(policies.by_count, self.tables)
+        """What an order ranks by before last seen. Under LRU it is 0."""
+        if records.shape[1] > SCORE:
+            scores = scores_at(records, now, _at(policies.half_life, self.tables))
+            self.weak = scores < _at(policies.min_score, self.tables)
+            self.worth += scores.view(torch.int64) * _at(policies.by_score, self.tables)  # floats sort as their bits do
 
-    population = tally(groups)
-    population[:, 1] = sizes - population[:, 0]
-    causes = torch.full_like(rows, _KEPT, dtype=torch.uint8)
-    free = ~torch.isin(rows, pinned)
-    rank = [last_seen, ids]
-    if bool(policies.by_count.any()):
-        rank.insert(0, counts_of(records[:, META]) * policies.by_count[tables])
-    if index.width > 3:
-        scores = scores_at(records, now, policies.half_life[tables])
-        causes.masked_fill_(free & (scores < policies.min_score[tables]), _MIN_SCORE)
-        rank.insert(0, scores.view(torch.int64) * policies.by_score[tables])  # floats from 0 up sort as their bits do
-    causes.masked_fill_(free & ((last_seen < below[tables]) | everything[tables]), _TTL)
-
-    left = population - tally(groups[causes != _KEPT])
-    excess = (left - policies.capacity[:, None]).clamp_(min=0)
-    for cause, quotas in (_CAPACITY, excess), (_SHARE, _share(left, policies.evict_share[:, None]) - excess):
-        if bool((quotas > 0).any()):
-            open_groups = torch.where(free & (causes == _KEPT), groups, quotas.numel())
-            causes[lowest(open_groups, torch.cat([quotas.flatten(), quotas.new_zeros(1)]), rank)] = cause
-
-    going = causes != _KEPT
-    if bool(policies.min_keep.any()):
-        spared = tally(groups[going])[:, 1] - (population[:, 1] - policies.min_keep).clamp_(min=0)
-        chosen = torch.where(going & (groups % 2 == 1), tables, len(sizes))
-        going[lowest(chosen, torch.cat([spared, spared.new_zeros(1)]), [~last_seen, ~ids])] = False
-    return rows[going], causes[going]
+    @property
+    def rank(self) -> list[Tensor]:
+        return [self.worth, self.last_seen, self.ids]
 
 
-def _share(sizes: Tensor, share: Tensor) -> Tensor:
-    return (sizes * share * (1 + 1e-12)).long()  # 0.29 of 100 is 29, though the floats' product is just below
+class Selection:
+    """One choice of rows from the `wanted` tables of an index. A row is stale below its table's cutoff.
+
+    Ranking every id would be slow, so a sample first sets a bar for each group that has a quota: a worth and a time
+    that a few more than the quota should fall under. One scan finds the rows under their bar, and only those are
+    ranked. In the rare case that too few turn up, the bar is lifted and the scan repeated, so the result is exact.
+    """
+
+    def __init__(self, index: Index, policies: Policies, now: int, cutoffs: Sequence[int], wanted: Tensor) -> None:
+        self._index, self._policies, self._now = index, policies, now
+        self._sizes = sizes = index.sizes[: len(cutoffs)] * wanted
+        self._everything = sizes.new_tensor([cutoff > INT64_MAX for cutoff in cutoffs]).bool()
+        self._below = sizes.new_tensor([min(max(cutoff, INT64_MIN), INT64_MAX) for cutoff in cutoffs])
+        self._ranked = (sizes > policies.capacity) | (policies.evict_share * sizes > 0)
+        self._bar_worth, self._bar_time = sizes.new_full((2, 2 * len(sizes)), INT64_MIN)
+
+    def rows(self, pinned: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that go, and their causes."""
+        if bool(self._ranked.any()):
+            self._set_bars(len(pinned))
+        while True:
+            rows, population = self._suspects()
+            judged = self._judge(self._index.records.index_select(0, rows))
+            free = ~torch.isin(rows, pinned) if len(pinned) else torch.ones_like(judged.stale)
+            causes = torch.full_like(rows, _KEPT, dtype=torch.uint8)
+            causes.masked_fill_(free & judged.weak, _MIN_SCORE).masked_fill_(free & judged.stale, _TTL)
+            excess, total = self._quotas(population - self._tally(judged.groups, causes != _KEPT))
+            short = (self._tally(judged.groups, free & (causes == _KEPT)) < total).flatten() & (
+                self._bar_worth < INT64_MAX
+            )
+            if not bool(short.any()):
+                break
+            self._bar_worth[short] = self._bar_time[short] = INT64_MAX
+        for cause, quotas in (_CAPACITY, excess), (_SHARE, total - excess):
+            causes[_lowest_of(free & (causes == _KEPT), judged.groups, quotas, judged.rank)] = cause
+        going = causes != _KEPT
+        spared = self._tally(judged.groups, going) - (population - self._policies.min_keep[:, None]).clamp_(min=0)
+        spared[:, 0] = 0
+        going[
+            _lowest_of(
+                going, judged.groups, spared * (self._policies.min_keep[:, None] > 0), [~judged.last_seen, ~judged.ids]
+            )
+        ] = False
+        places = going.nonzero().flatten()
+        return _at(rows, places), _at(causes, places)
+
+    def _judge(self, records: Tensor) -> _Judged:
+        return _Judged(records, self._policies, self._now, self._below, self._everything)
+
+    def _tally(self, groups: Tensor, members: Tensor) -> Tensor:
+        """Members by table and admission."""
+        return torch.bincount((groups + 1) * members, minlength=2 * len(self._sizes) + 1)[1:].view(-1, 2)
+
+    def _quotas(self, left: Tensor) -> tuple[Tensor, Tensor]:
+        """How many go for capacity, and how many for capacity or share."""
+        excess = (left - self._policies.capacity[:, None]).clamp_(min=0)
+        share = left * self._policies.evict_share[:, None] * (1 + 1e-12)  # or 0.29 of 100 would be just below 29
+        return excess, torch.maximum(excess, share.long())
+
+    def _set_bars(self, pins: int) -> None:
+        sample = self._index.records[:: len(self._index.records) // _SAMPLE | 1]
+        judged = self._judge(sample[sample[:, META] != 0])
+        kept = ~(judged.stale | judged.weak)
+        drawn, left = self._tally(judged.groups, torch.ones_like(kept)), self._tally(judged.groups, kept)
+        scale = (self._sizes.double() / drawn.sum(1).clamp(min=1))[:, None]
+        expected = (self._quotas((left * scale).long())[1] + pins) / scale
+        doubt = (left * (1 - left / drawn.sum(1, keepdim=True).clamp(min=1))).sqrt()  # of how many are left
+        quotas = (expected + 5 * (expected.sqrt() + doubt) + 8).long() * self._ranked[:, None]
+        under = _lowest_of(kept, judged.groups, quotas, judged.rank)
+        groups, worth = judged.groups[under], judged.worth[under]
+        self._bar_worth.scatter_reduce_(0, groups, worth, "amax")
+        times = judged.last_seen[under].masked_fill_(worth < self._bar_worth[groups], INT64_MIN)
+        self._bar_time.scatter_reduce_(0, groups, times, "amax")
+
+    def _suspects(self) -> tuple[Tensor, Tensor]:
+        """The rows that are stale, weak or under their bar, and the size of each group."""
+        policies, population = self._policies, self._sizes.new_zeros((len(self._sizes), 2))
+        latest = self._bar_time.view(-1, 2)[:, 1]
+        involved = self._everything | (latest == INT64_MAX) | (policies.min_score > 0)
+        involved |= self._ranked & (policies.by_count | policies.by_score)
+        involved |= policies.gated & (self._ranked | (policies.min_keep > 0))
+
+        def suspect(records: Tensor, flagged: Tensor) -> Tensor:
+            judged = self._judge(records)
+            if policies.any_gated:
+                population.add_(self._tally(judged.groups, flagged))
+            bar = _at(self._bar_worth, judged.groups)
+            tied = (judged.worth == bar) & (judged.last_seen <= _at(self._bar_time, judged.groups))
+            return judged.stale | judged.weak | (judged.worth < bar) | tied
+
+        rows = scan(self._index, involved & (self._sizes > 0), suspect)
+        population[:, 1] = self._sizes - population[:, 0]
+        # For the other tables time alone decides, and the index has a kernel for that.
+        below = torch.maximum(self._below, latest + (latest > INT64_MIN)).masked_fill_(
+            involved | (self._sizes == 0), INT64_MIN
+        )
+        return torch.cat([rows, self._index.older(below)]) if bool((below > INT64_MIN).any()) else rows, population
 
 
-def _suspects(index: Index, policies: Policies, sizes: Tensor, below: Tensor, everything: Tensor, pins: int) -> Tensor:
-    """A set of rows that surely holds all that go. Under a TTL or LRU that is only the old end of a table."""
-    needed = torch.maximum(sizes - policies.capacity, _share(sizes, policies.evict_share))
-    ranked = needed > 0
-    whole = everything | (policies.min_score > 0) | (ranked & (policies.by_count | policies.by_score))
-    whole |= policies.gated & (ranked | (policies.min_keep > 0))
-    needed = torch.where(ranked & ~whole, needed + pins, 0)
-    if bool(needed.any()):
-        below = torch.maximum(below, _estimate(index, sizes, needed))
-    below = below.masked_fill(whole | (sizes == 0), INT64_MIN)
-    rows = index.older(below) if bool((below > INT64_MIN).any()) else sizes[:0]
-    if bool(needed.any()):
-        tables = index.records[:, META][rows] & TABLE_MASK
-        short = torch.bincount(tables, minlength=len(sizes)) < needed
-        rows, whole = rows[~short[tables]], whole | short
-    return torch.cat([rows, rows_of(index, whole & (sizes > 0))])
+def _lowest_of(members: Tensor, groups: Tensor, quotas: Tensor, keys: Sequence[Tensor]) -> Tensor:
+    if not bool((quotas > 0).any()):
+        return groups[:0]
+    return lowest((groups + 1) * members, torch.cat([quotas.new_zeros(1), quotas.flatten()]), keys)
 
 
-def _estimate(index: Index, sizes: Tensor, needed: Tensor) -> Tensor:
-    """From a sample, a time in each table below which there are probably the `needed` rows."""
-    sample = index.records[:: len(index.records) // _SAMPLE | 1]
-    sample = sample[sample[:, META] != 0]
-    tables = sample[:, META] & TABLE_MASK
-    expected = torch.bincount(tables, minlength=len(sizes)) * needed.double() / sizes.clamp(min=1)
-    quotas = (expected + 5 * expected.sqrt() + 8).long() * (needed > 0)
-    oldest = lowest(tables, quotas, [sample[:, LAST_SEEN], sample[:, ID]])
-    latest = torch.full_like(sizes, INT64_MIN).scatter_reduce_(0, tables[oldest], sample[oldest, LAST_SEEN], "amax")
-    return latest + ((latest < INT64_MAX) & (needed > 0))
+def _at(values: Tensor, places: Tensor) -> Tensor:
+    return values.index_select(0, places)  # several times quicker than values[places]

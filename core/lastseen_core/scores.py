@@ -13,8 +13,8 @@ from lastseen_core.index.base import LAST_SEEN, SCORE
 def decay(since: Tensor, until: Tensor | int, half_life: Tensor) -> Tensor:
     """The share of a score that is left. An infinite half life leaves all of it."""
     elapsed = until - since
-    exact = elapsed.double() + (elapsed < 0).double() * 2.0**64  # undo int64's wrap
-    return torch.where(since < until, torch.exp2(-exact / half_life), 1.0)
+    exact = elapsed.mul_(since < until).view(torch.uint64).double()  # right even where int64 wraps
+    return exact.div_(half_life).neg_().exp2_()
 
 
 def stored_scores(records: Tensor) -> Tensor:

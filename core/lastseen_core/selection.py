@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,30 +17,40 @@ def lowest(groups: Tensor, quotas: Tensor, keys: Sequence[Tensor]) -> Tensor:
     A radix select: each pass counts the members by the leading digit of their key's range, takes the digits that fit
     the quota whole, and goes on with only the digit that straddles it.
     """
-    active = (quotas > 0)[groups].nonzero().flatten()
+    active = (quotas > 0).index_select(0, groups).nonzero().flatten()
     taken, digits = [active[:0]], 1 << _DIGIT_BITS
     for key in keys:
         while len(active):
-            group, value = groups[active], key[active]
+            group, value = groups.index_select(0, active), key.index_select(0, active)
             low = torch.full_like(quotas, INT64_MAX).scatter_reduce_(0, group, value, "amin")
             high = torch.full_like(quotas, INT64_MIN).scatter_reduce_(0, group, value, "amax")
             if key is not keys[-1] and not bool((low < high).any()):
                 break
             half_range = ((high >> 1) - (low >> 1)).clamp_(min=0)
             shift = (torch.frexp(half_range.double())[1].long() + 2 - _DIGIT_BITS).clamp_(min=0)
-            digit = (value >> shift[group]).sub_((low >> shift)[group])
+            digit = (value >> shift.index_select(0, group)).sub_((low >> shift).index_select(0, group))
             counts = torch.bincount(group * digits + digit, minlength=len(quotas) * digits).view(-1, digits)
             fits = counts.cumsum(1) <= quotas[:, None]
             quotas = quotas - (counts * fits).sum(1)
-            digit -= fits.sum(1)[group]
+            digit -= fits.sum(1).index_select(0, group)
             taken.append(active[digit < 0])
-            active = active[(digit == 0) & (quotas > 0)[group]]
+            active = active[(digit == 0) & (quotas > 0).index_select(0, group)]
     return torch.cat(taken)
 
 
 def ordered(keys: Sequence[Tensor]) -> Tensor:
-    """The permutation that sorts by `keys`, the first being the most significant."""
-    order = keys[-1].argsort(stable=True)
+    """The permutation that sorts by int64 `keys`, the first being the most significant."""
+    order = _argsort(keys[-1], stable=len(keys) == 1)
     for key in reversed(keys[:-1]):
-        order = order[key[order].argsort(stable=True)]
+        order = order.index_select(0, _argsort(key.index_select(0, order), stable=True))
     return order
+
+
+def _argsort(key: Tensor, *, stable: bool) -> Tensor:
+    """NumPy's vectorised sort is several times quicker on a CPU than torch's, but is not stable by itself."""
+    if not key.is_cpu or not len(key):
+        return key.argsort(stable=True)
+    values, bits = key.numpy(), len(key).bit_length()
+    if (int(values.max()) - (low := int(values.min()))) >> (63 - bits):
+        return torch.from_numpy(values.argsort(kind="stable" if stable else None))
+    return torch.from_numpy(np.sort((values - low) << bits | np.arange(len(key))) & ((1 << bits) - 1))

@@ -26,7 +26,7 @@ from lastseen_core.index.base import (
     counts_of,
 )
 from lastseen_core.index.staging import Stager
-from lastseen_core.policy import Policies, rows_of
+from lastseen_core.policy import Policies, scan
 from lastseen_core.settings import Policy, Settings
 from lastseen_core.wire import Document
 
@@ -72,7 +72,7 @@ class Tables:
         was, self._settings = self._scored, settings
         self._resolve()
         for source, target, moving in (plain, scored, self._scored & ~was), (scored, plain, was & ~self._scored):
-            rows = rows_of(source, torch.from_numpy(moving).to(self.device))
+            rows = scan(source, torch.from_numpy(moving).to(self.device))
             target.load(self._refitted(source.records[chunk], target.width) for chunk in rows.split(CHUNK_ROWS))
             source.remove(rows)
         self.compact()

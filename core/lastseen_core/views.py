@@ -10,7 +10,7 @@ from lastseen_core import scores
 from lastseen_core.columns import Array
 from lastseen_core.index.base import ANNOUNCED, ID, LAST_SEEN, META, TABLE_MASK, counts_of
 from lastseen_core.listing import CAUSES
-from lastseen_core.policy import rows_of, select
+from lastseen_core.policy import Selection, scan
 from lastseen_core.selection import lowest, ordered
 from lastseen_core.settings import Settings
 from lastseen_core.tables import Tables
@@ -25,7 +25,7 @@ class Chosen:
         pairs = zip(tables.indexes, rows, strict=True)
         records = torch.cat([index.records.index_select(0, some)[:, :3] for index, some in pairs])
         self._names, self._tables = list(tables.numbers), records[:, META] & TABLE_MASK
-        self._columns = {"last_seen": records[:, LAST_SEEN], "ids": records[:, ID]}
+        self._columns = {"last_seen": records[:, LAST_SEEN].contiguous(), "ids": records[:, ID].contiguous()}
         self._columns |= {name: torch.cat(list(pieces)) for name, pieces in columns.items()}
         self.totals = torch.bincount(self._tables, minlength=len(self._names))
 
@@ -36,8 +36,8 @@ class Chosen:
             sizes = sizes.clamp(max=limit)
             first = lowest(tables, sizes, [columns["last_seen"], columns["ids"]])
             tables, columns = tables[first], {name: column[first] for name, column in columns.items()}
-        order = ordered([tables.short(), *([columns["last_seen"], columns["ids"]] if sort else [])])
-        listing = {name: column[order].cpu().numpy() for name, column in columns.items()}
+        order = ordered([tables, *([columns["last_seen"], columns["ids"]] if sort else [])])
+        listing = {name: column.index_select(0, order).cpu().numpy() for name, column in columns.items()}
         return listing | {"names": self._names, "offsets": np.append(0, sizes.cumsum(0).cpu().numpy())}
 
 
@@ -48,7 +48,7 @@ def candidates(tables: Tables, now: int | None, cutoff: int | None = None, only:
     cutoffs = cutoffs if cutoff is None else [cutoff] * len(cutoffs)
     mask = torch.tensor(wanted, dtype=torch.bool, device=tables.device)
     found = [
-        select(index, tables.policies, now or 0, cutoffs, mask, pins) if len(index) else (pins, pins.byte())
+        Selection(index, tables.policies, now or 0, cutoffs, mask).rows(pins) if len(index) else (pins, pins.byte())
         for index, pins in zip(tables.indexes, tables.pinned(), strict=True)
     ]
     return Chosen(tables, [rows for rows, _ in found], causes=[causes for _, causes in found])
@@ -62,19 +62,21 @@ def removals(tables: Tables, name: str, ids: Array) -> Chosen:
 
 def admissions(tables: Tables, going: Document) -> Chosen:
     """The ids that have passed an admission rule and that no round has listed yet, less those now `going`."""
-    fresh = []
-    for index, leaving in tables.locate(going):
-        rows = rows_of(index, tables.policies.gated)
-        meta = index.records[:, META][rows]
-        rows = rows[(meta & ANNOUNCED == 0) & tables.policies.admitted(meta)]
-        fresh.append(rows[~torch.isin(rows, leaving)])
+
+    def unannounced(records: Tensor, _: Tensor) -> Tensor:
+        meta = records[:, META].contiguous()
+        return (meta & ANNOUNCED == 0) & tables.policies.admitted(meta)
+
+    fresh = [scan(index, tables.policies.gated, unannounced) for index in tables.indexes]
+    if any(map(len, fresh)):
+        fresh = [rows[~torch.isin(rows, gone)] for rows, (_, gone) in zip(fresh, tables.locate(going), strict=True)]
     return Chosen(tables, fresh)
 
 
 def everything(tables: Tables) -> Document:
     """A listing of all that is known. A score is as of its id's last seen."""
     every = torch.ones(len(tables.numbers), dtype=torch.bool, device=tables.device)
-    (plain, scored), rows = tables.indexes, [rows_of(index, every) for index in tables.indexes]
+    (plain, scored), rows = tables.indexes, [scan(index, every) for index in tables.indexes]
     metas = [plain.records[:, META][rows[0]], scored.records[:, META][rows[1]]]
     columns = {"count": list(map(counts_of, metas)), "admitted": list(map(tables.policies.admitted, metas))}
     if len(scored):
