@@ -24,6 +24,8 @@ _u = np.uint64
 
 
 class Returns:
+    _room: int
+
     def __init__(self, ttls: list[int], seed: int) -> None:
         self.ttls, self._seed = np.array(ttls, np.int64), seed
         self._tallies = np.zeros((0, _GAPS + len(ttls)), np.int64)
@@ -31,9 +33,12 @@ class Returns:
 
     def observe(self, numbers: Array, batch: Batch, counted: bool) -> None:
         self._cover(int(numbers.max(initial=-1)) + 1)
-        runs, done = _frozen(numbers, batch.offsets, batch.values, batch.times()), 0
+        tables, offsets, ids, times = _frozen(numbers, batch.offsets, batch.values, batch.times())
+        runs, done = (tables, offsets, ids, times), 0
         if counted:
-            _add_sightings(self._tallies, *runs[:2], *_frozen(numbers[:0] if batch.counts is None else batch.counts))
+            _add_sightings(
+                self._tallies, tables, offsets, *_frozen(numbers[:0] if batch.counts is None else batch.counts)
+            )
         while True:
             done, self._room = _observe(self._slots, self._seed, self._room, self._tallies, self.ttls, *runs, done)
             if done == len(batch):
@@ -98,7 +103,7 @@ class Returns:
         _enter(self._slots, self._seed, sample)
 
 
-def _frozen(*arrays: Array) -> Any:
+def _frozen(*arrays: Array) -> list[Array]:
     """Numba compiles apart for read-only arrays, and stored batches are. So make them all read-only."""
     return [np.frombuffer(array.data.toreadonly(), np.int64) for array in arrays]
 

@@ -29,6 +29,10 @@ def _pages(count: int, dtype: type[np.generic]) -> NDArray[Any]:
     return np.frombuffer(memory, dtype, count)
 
 
+def _padded(keys: Keys) -> NDArray[np.int64]:
+    return np.empty(len(keys.ids) + kernels.PADDING, np.int64)
+
+
 class CpuIndex(Index):
     name = "numba"
 
@@ -38,8 +42,7 @@ class CpuIndex(Index):
         self.reserve(1024)
 
     def merge(self, keys: Keys, timestamps: Tensor | None, counts: Tensor | int) -> Tensor:
-        runs = self._hashed(keys)
-        rows = np.empty(len(keys.ids), np.int64)
+        runs, rows = self._hashed(keys), _padded(keys)
         times = _NONE if timestamps is None else timestamps.numpy()
         each, every = (_NONE, counts) if isinstance(counts, int) else (counts.numpy(), 0)
         done = 0
@@ -48,14 +51,14 @@ class CpuIndex(Index):
             done, self._top, spare = kernels.merge(*self._map(), *room, *runs, times, each, every, rows, done)
             if spare < len(self._free):
                 self._free = self._free[:spare] if spare else self._free.new_empty(0)
-            if done == len(rows):
-                return torch.from_numpy(rows)
+            if done == len(keys.ids):
+                return torch.from_numpy(rows[:done])
             self.reserve(int(self._limit * _GROWTH))
 
     def find(self, keys: Keys) -> Tensor:
-        rows = np.empty(len(keys.ids), np.int64)
+        rows = _padded(keys)
         kernels.find(*self._map(), *self._hashed(keys), rows)
-        return torch.from_numpy(rows)
+        return torch.from_numpy(rows[: len(keys.ids)])
 
     def reserve(self, ids: int) -> None:
         if ids <= self._limit:
@@ -63,7 +66,7 @@ class CpuIndex(Index):
         if ids > _MAX_ROWS:
             raise TooLarge(f"one partition cannot make room for {ids:,} ids; give the model more partitions")
         if ids > len(self._rows):
-            self._extend(ids * 3)  # untouched pages are free, and fewer moves are quicker
+            self._extend(ids + min(7 * ids, max(ids, 1 << 26)))  # untouched pages are free, and fewer moves are quicker
         self._buckets = _pages((int(ids / (kernels.ENTRIES * _MAX_LOAD)) + 1) * LANES, np.uint32)
         self._limit, self._mask = ids, (1 << ids.bit_length()) - 1
         kernels.rebuild(self.seed, self._buckets, self._mask, self.records.numpy())
@@ -81,7 +84,7 @@ class CpuIndex(Index):
         return self._buckets, self._mask, self._rows.numpy()
 
     def _hashed(self, keys: Keys) -> tuple[Any, Any, Any, Any]:
-        runs = keys.tables.numpy(), keys.offsets.numpy(), keys.ids.numpy(), np.empty(len(keys.ids), np.int64)
+        runs = keys.tables.numpy(), keys.offsets.numpy(), keys.ids.numpy(), _padded(keys)
         kernels.hash_keys(self.seed, *runs)
         return runs
 

@@ -5,8 +5,9 @@ the bucket full and went on to the next. An entry is 0, or row + 1 in its low bi
 of the hash. One vector compare searches a bucket, the fingerprint spares nearly every needless visit to a record,
 and the count lets removal leave no tombstone.
 
-An id therefore costs two cache misses: its bucket, then its record. Each loop runs as a pipeline to hide both,
-fetching the bucket of an id 2 * AHEAD places on and the record of one AHEAD places on.
+An id therefore costs two cache misses: its bucket, then its record. Each loop runs as a pipeline to hide both:
+well before an id's turn its bucket is fetched, then its record, and then, if it overflowed, the record from the next
+bucket. A miss that is not fetched ahead costs as much as twenty that are, so even the rare ones are.
 """
 
 from typing import Any
@@ -18,7 +19,9 @@ from lastseen_core.index.intrinsics import LANES, inline, kernel, lanes_within, 
 from lastseen_core.units import INT64_MIN
 
 ENTRIES = LANES - 1
-AHEAD = 24
+AHEAD = 16
+PADDING = 3 * AHEAD
+_FURTHER = -2
 
 _ENTRY_BITS = (1 << ENTRIES) - 1
 _u = np.uint64  # an unsigned index spares Numba's test for negative ones
@@ -84,22 +87,31 @@ def _enter(buckets: Any, mask: int, hashed: int, row: int) -> None:
 
 
 @inline
+def _fetch_matches(buckets: Any, mask: int, records: Any, bucket: int, hashed: int) -> Any:
+    """Start fetching the records that a bucket may hold for a hash. Returns the first row, or why there is none."""
+    matches = _matches(buckets, mask, bucket, hashed)
+    if not matches:
+        if not buckets[_u(bucket + ENTRIES)]:
+            return -1
+        prefetch(buckets, bucket + LANES)
+        return _FURTHER
+    row = _row(buckets, mask, bucket + lowest_bit(matches))
+    prefetch(records, row * records.shape[1])
+    prefetch(records, row * records.shape[1] + META)
+    if matches & (matches - 1):
+        prefetch(records, _row(buckets, mask, bucket + lowest_bit(matches & (matches - 1))) * records.shape[1] + 1)
+    return row
+
+
+@inline
 def _look_ahead(buckets: Any, mask: int, records: Any, hashes: Any, rows: Any, at: int) -> None:
-    """Start fetching for the ids after `at`, and leave in `rows` the likely row of one of them, or -1."""
-    if at + 2 * AHEAD < len(hashes):
-        prefetch(buckets, _home(buckets, hashes[_u(at + 2 * AHEAD)]))
-    if at + AHEAD < len(hashes):
+    """Move three ids after `at` a stage on each, leaving their likely rows in `rows`. The arrays are padded for it."""
+    prefetch(buckets, _home(buckets, hashes[_u(at + 3 * AHEAD)]))
+    hashed = hashes[_u(at + 2 * AHEAD)]
+    rows[_u(at + 2 * AHEAD)] = _fetch_matches(buckets, mask, records, _home(buckets, hashed), hashed)
+    if at + AHEAD >= 0 and rows[_u(at + AHEAD)] == _FURTHER:
         hashed = hashes[_u(at + AHEAD)]
-        bucket = _home(buckets, hashed)
-        matches = _matches(buckets, mask, bucket, hashed)
-        row = -1
-        if matches:
-            row = _row(buckets, mask, bucket + lowest_bit(matches))
-            prefetch(records, row * records.shape[1])
-            prefetch(records, row * records.shape[1] + META)
-        elif buckets[_u(bucket + ENTRIES)]:
-            prefetch(buckets, bucket + LANES)
-        rows[_u(at + AHEAD)] = row
+        rows[_u(at + AHEAD)] = _fetch_matches(buckets, mask, records, _next(buckets, _home(buckets, hashed)), hashed)
 
 
 @inline
@@ -120,7 +132,7 @@ def hash_keys(seed: int, tables: Any, offsets: Any, ids: Any, hashes: Any) -> No
 
 @kernel
 def find(buckets: Any, mask: int, records: Any, tables: Any, offsets: Any, ids: Any, hashes: Any, rows: Any) -> None:
-    for at in range(-AHEAD, 0):
+    for at in range(-2 * AHEAD, 0):
         _look_ahead(buckets, mask, records, hashes, rows, at)
     for run in range(len(tables)):
         for at in range(offsets[run], offsets[run + 1]):
@@ -152,7 +164,7 @@ def merge(
     Empty `timestamps` or `counts` stand for none. Returns where it stopped, the new top and the free rows left.
     """
     spare = len(free)
-    for at in range(start - AHEAD, start):
+    for at in range(start - 2 * AHEAD, start):
         _look_ahead(buckets, mask, records, hashes, rows, at)
     for run in range(len(tables)):
         table = tables[run]

@@ -1,5 +1,6 @@
 """What the CPU kernels need and Numba lacks, as portable LLVM operations."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -18,7 +19,10 @@ _i32, _i64 = ir.IntType(32), ir.IntType(64)
 
 def kernel(function: F) -> F:
     """Compile on first call, keep the result on disk, and release the GIL while running."""
-    return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # neither the install nor the user's cache folder can be written
+        compiled.enable_caching()
+    return cast(F, compiled)
 
 
 def inline(function: F) -> F:
