@@ -11,7 +11,7 @@ from torch.nn import functional
 from lastseen._id_map import NO_ROW, IdMap
 from lastseen._mapped import MappedTable, checked_ids, checked_size
 from lastseen._weights import Init
-from lastseen_core.errors import InvalidInput, Unavailable
+from lastseen_core.errors import InvalidInput, Unavailable, UnknownModel
 
 if TYPE_CHECKING:
     from lastseen._results import Evictions
@@ -92,7 +92,7 @@ class Dynamic(nn.Module):
 
         try:
             tracker._ranks.first(forget)
-        except Unavailable as error:
+        except (Unavailable, UnknownModel) as error:
             logging.getLogger("lastseen").warning("the weak rows of table %r stay for now: %s", table, error)
         return tracker.evict()
 

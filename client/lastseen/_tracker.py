@@ -55,6 +55,7 @@ class Tracker(Reader):
         configure = functools.partial(self._remote.configure, as_json(settings), reset=reset)
         self._producer = Producer(self._remote, group, producer, configure)
         self._pins: dict[str, set[int]] = {}
+        self._unfed: set[str] = set()
 
     def observe(
         self, features: Any, *, timestamps: Any = None, sample_timestamps: Any = None, clicks: Any = None
@@ -183,6 +184,14 @@ class Tracker(Reader):
         """It names the tables that this tracker feeds even if the service, being down or wiped, does not."""
         if reason:
             logger.log(level, "no round was started for model %r: %s", self._remote.name, reason)
-        attached = (table for target in self._targets for table in target.tables)
-        known = [*self._remote.tables, *self._producer.sender.screen.tables, *attached]
-        return self._apply(Evictions(nothing(known) | tables, now, round_, reason))
+        attached = [table for target in self._targets for table in target.tables]
+        fed = nothing([*self._remote.tables, *self._producer.sender.screen.tables])
+        if fed and (unfed := set(attached).difference(fed, self._unfed)):
+            self._unfed |= unfed
+            logger.warning(
+                "no feature has fed the attached tables %s, so none of their rows can be evicted; the model has %s. "
+                "Observe their features, or name the tables with attach(..., tables=)",
+                sorted(unfed)[:10],
+                list(fed)[:10],
+            )
+        return self._apply(Evictions(fed | nothing(attached) | tables, now, round_, reason))

@@ -96,3 +96,14 @@ def test_a_run_resumed_from_a_checkpoint_ends_bit_identical(service):
 
     unbroken, resumed = run("unbroken", range(20)), run("resumed", range(9, 20), run("resumed", range(9)))
     torch.testing.assert_close([unbroken[0], unbroken[1]["state"]], [resumed[0], resumed[1]["state"]], rtol=0, atol=0)
+
+
+def test_an_attached_table_that_nothing_feeds_is_named_once(caplog):
+    with Tracker("m", "memory://", unit="step", ttl=1) as tracker:
+        tracker.attach(DynamicEmbedding(4, 2, table="item_embedding"))
+        tracker.observe({"item": [7]})
+        tracker.evict()
+        tracker.evict()
+    (warning,) = [record.getMessage() for record in caplog.records]
+    assert "['item_embedding']" in warning
+    assert "the model has ['item']" in warning
