@@ -12,9 +12,9 @@ import numpy as np
 from lastseen_core import columns, replies, requests
 from lastseen_core.batch import Batch, parse_batch, parse_spans, partition_of
 from lastseen_core.entry import Entry, Registration
-from lastseen_core.errors import InvalidInput, TooLarge, UnknownModel
-from lastseen_core.limits import MAX_BATCH_IDS, MAX_COUNT, MAX_NAME, MAX_TABLES
-from lastseen_core.settings import Settings, check_model_name, merge_patch, parse_settings
+from lastseen_core.errors import InvalidInput, TooLarge, Unavailable, UnknownModel
+from lastseen_core.limits import MAX_BATCH_IDS, MAX_COUNT, MAX_NAME
+from lastseen_core.settings import Settings, check_model_name, check_table_count, merge_patch, parse_settings
 from lastseen_core.spans import NO_SPANS, spans_of, union
 from lastseen_core.units import check_not_ahead, likely_unit, parse_duration
 from lastseen_core.wire import Document
@@ -66,8 +66,7 @@ class Api:
         model, request = self._model(), requests.BatchRequest.parse(document)
         if (request.producer is None) != (request.sequence is None):
             raise InvalidInput("producer and sequence go together; give both or neither")
-        if (size := getattr(request.values, "size", 0)) > MAX_BATCH_IDS:
-            raise TooLarge(f"values has {size:,} ids; the limit is {MAX_BATCH_IDS:,} a batch, so split it")
+        _check_size(request.values, "values")
         origin = request.model_dump(include={"producer", "sequence", "part", "after"}) if request.producer else None
         return self.observe(parse_batch(vars(request), model.settings.grain), origin, model)
 
@@ -79,9 +78,7 @@ class Api:
         batch = dataclasses.replace(batch, keys=[settings.table_of(key) for key in batch.keys])
         model, parts = self._register(model, batch.keys), [batch]
         if settings.partitions > 1:
-            owners = partition_of(batch.values, settings.partitions)
-            ends = np.bincount(owners, minlength=settings.partitions).cumsum()
-            parts = [batch.take(places) for places in np.split(owners.argsort(kind="stable"), ends[:-1])]
+            parts = list(map(batch.take, _dealt(batch.values, settings.partitions)))
         self._host.tell(self._name, model, model.entry("batch", {"origin": origin}), [p.document() for p in parts])
         return {"accepted": len(batch), "uid": model.uid, "revision": model.revision}
 
@@ -127,28 +124,32 @@ class Api:
 
     def lookup(self, document: object) -> Document:
         model, request = self._model(), requests.IdsRequest.parse(document)
-        return replies.lookup(self._ask(model, "lookup", {"table": request.table}, ids=columns.ids(request.ids)))
+        return replies.lookup(self._ask(model, "lookup", {"table": request.table}, ids=_ids(request)))
 
     def remove(self, document: object, key: str | None = None) -> Document:
         model, request, identity = self._model(), requests.IdsRequest.parse(document), self._identity(key)
-        ids = np.unique(columns.ids(request.ids))
+        ids = np.unique(_ids(request))
         self._check_table(model, request.table)
         return replies.round_(self._ask(model, "remove", identity | {"table": request.table}, ids=ids))
 
     def pin(self, document: object) -> Document:
         model, request = self._model(), requests.PinRequest.parse(document)
-        ids, arguments = columns.ids(request.ids), {"table": request.table, "pinned": request.pinned}
+        ids, arguments = _ids(request), {"table": request.table, "pinned": request.pinned}
         return self._ask(self._register(model, [request.table]), "pin", arguments, ids=ids)[0]
 
     def seed(self, document: object) -> Document:
         model, request = self._model(), requests.SeedRequest.parse(document)
-        body = _seeds(request, model.settings.grain)
-        if len(body["covered"]):
-            check_not_ahead(int(body["covered"][-1, 1]), model.settings.unit, self._host.wall(), "last_seen")
+        seeds, covered = _seeds(request, model.settings.grain)
+        if len(covered):
+            field = "last_seen" if request.now is None else "now"
+            check_not_ahead(int(covered[-1, 1]), model.settings.unit, self._host.wall(), field)
         model = self._register(model, [request.table])
-        entry = model.entry("seed", {"table": request.table})
-        self._host.tell(self._name, model, entry, [body] * model.settings.partitions)
-        return {"accepted": len(body["ids"]), "uid": model.uid, "revision": model.revision}
+        bodies = [
+            {field: column[places] for field, column in seeds.items()} | {"covered": covered}
+            for places in _dealt(seeds["ids"], model.settings.partitions)
+        ]
+        self._host.tell(self._name, model, model.entry("seed", {"table": request.table}), bodies)
+        return {"accepted": len(seeds["ids"]), "uid": model.uid, "revision": model.revision}
 
     def clock(self, document: object) -> Document:
         model = self._model()
@@ -183,7 +184,7 @@ class Api:
             wider = dataclasses.replace(model, tables=_with_tables(model, tables))
             model = wider if self._host.swap(self._name, model, wider) else self._model()
             if model.uid != uid:
-                raise UnknownModel(f"model {self._name!r} was reset during this request; send it again")
+                raise Unavailable(f"model {self._name!r} was reset during this request; send it again")
         return model
 
     def _ask(self, model: Registration, operation: str, arguments: Document, **body: columns.Array) -> list[Document]:
@@ -213,18 +214,34 @@ def _merged(document: Document, patch: object) -> Settings:
 
 
 def _with_tables(model: Registration, names: Iterable[str]) -> frozenset[str]:
-    if len(tables := model.tables.union(names)) > MAX_TABLES:
-        raise TooLarge(f"that would make {len(tables):,} tables; the limit is {MAX_TABLES:,} a model")
+    check_table_count(len(tables := model.tables.union(names)))
     return tables
+
+
+def _check_size(ids: object, field: str) -> None:
+    """Before they are widened: a body of one-byte ids holds eight times as many."""
+    if (size := getattr(ids, "size", 0)) > MAX_BATCH_IDS:
+        raise TooLarge(f"{field} has {size:,} entries; the limit is {MAX_BATCH_IDS:,} a request, so split it")
+
+
+def _ids(request: requests.IdsRequest) -> columns.Array:
+    _check_size(request.ids, "ids")
+    return columns.ids(request.ids)
+
+
+def _dealt(ids: columns.Array, partitions: int) -> list[columns.Array]:
+    """The places of each partition's ids."""
+    owners = partition_of(ids, partitions)
+    return np.split(owners.argsort(kind="stable"), np.bincount(owners, minlength=partitions).cumsum()[:-1])
 
 
 def _only(table: str | None, reply: Document) -> Document:
     return reply | {"tables": {name: part for name, part in reply["tables"].items() if table in (None, name)}}
 
 
-def _seeds(request: requests.SeedRequest, grain: int) -> Document:
-    """One entry per distinct id, with the largest of each column."""
-    ids = columns.ids(request.ids)
+def _seeds(request: requests.SeedRequest, grain: int) -> tuple[Document, columns.Array]:
+    """One entry per distinct id, with the largest of each column; and the spans that they cover."""
+    ids = _ids(request)
     given = {"count": np.zeros(len(ids), np.int64), "admitted": np.ones(len(ids), bool)}
     if request.last_seen is not None and request.now is not None:
         raise InvalidInput("give either now or last_seen, not both")
@@ -246,4 +263,4 @@ def _seeds(request: requests.SeedRequest, grain: int) -> Document:
     body = {field: np.maximum.reduceat(column[order], firsts) for field, column in given.items()}
     covered = [spans_of(given.get("last_seen", ids[:0]), grain)]
     covered.append(NO_SPANS if request.spans is None else parse_spans(request.spans))
-    return body | {"ids": ids[order][firsts], "covered": union(covered)}
+    return body | {"ids": ids[order][firsts]}, union(covered)

@@ -92,7 +92,7 @@ def parse_batch(fields: Document, grain: int) -> Batch:
     keys, values = check_keys(fields["keys"]), columns.ids(fields["values"], "values")
     rows = _Rows(keys, len(values), fields)
     if (weights := fields.get("weights")) is not None:
-        _sized(np.ravel(weights) if isinstance(weights, np.ndarray) else weights, "weights", len(values))
+        _sized(columns.numbers(weights, "weights"), "weights", len(values))
     per_id: Document = {"values": values}
     per_sample: Document = {}
     timestamps, by_sample = fields.get("timestamps"), fields.get("sample_timestamps")
@@ -148,8 +148,6 @@ def _spans(timestamps: Array, base: int, given: object, grain: int) -> Array:
 
 
 def _sized(column: Any, field: str, values: int) -> Any:
-    if not isinstance(column, list | np.ndarray):
-        raise InvalidInput(f"{field} is {column!r:.60}; it must be a list of numbers")
     if len(column) != values:
         raise InvalidInput(f"{field} has {len(column)} entries, but there are {values} values")
     return column

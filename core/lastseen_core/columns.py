@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lastseen_core.errors import InvalidInput
+from lastseen_core.errors import InvalidInput, brief
 from lastseen_core.units import INT64_MAX, INT64_MIN
 
 Array = NDArray[Any]
@@ -68,6 +68,14 @@ def reals(values: object, field: str, *, high: float = 1e18) -> Array:
     return array
 
 
+def numbers(values: object, field: str) -> Any:
+    """Any numbers, for a column of which only the length matters."""
+    if isinstance(values, list):
+        _check_kinds(values, {int, float}, field, "numbers")
+        return values
+    return _vector(values.ravel() if isinstance(values, np.ndarray) else values, field)
+
+
 def narrowed(values: Array) -> tuple[int, Array]:
     """A base, and each value's distance above it in the narrowest type that holds them all."""
     if not len(values):
@@ -86,13 +94,13 @@ def widened(base: int, values: Array) -> Array:
 def _check_kinds(values: list[Any], allowed: set[type], field: str, what: str) -> set[type]:
     if not (kinds := set(map(type, values))) <= allowed:
         at = next(at for at, value in enumerate(values) if type(value) not in allowed)
-        raise InvalidInput(f"{field}[{at}] is {values[at]!r:.60}; {field} must hold {what}")
+        raise InvalidInput(f"{field}[{at}] is {brief(values[at])}; {field} must hold {what}")
     return kinds
 
 
 def _vector(values: object, field: str) -> Array:
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
-        raise InvalidInput(f"{field} is {values!r:.60}; it must be a list of numbers")
+        raise InvalidInput(f"{field} is {brief(values)}; it must be a list of numbers")
     if values.ndim != 1:
         raise InvalidInput(f"{field} has shape {list(values.shape)}; it must have one dimension")
     return values

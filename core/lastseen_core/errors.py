@@ -1,5 +1,15 @@
 """Every error that lastseen raises. `slug` is the stable part of an HTTP problem's `type`."""
 
+import reprlib
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother = 2, 60, 60
+
+
+def brief(value: object) -> str:
+    """A user's value for a message, however large or deeply nested it is."""
+    return _BRIEF.repr(value)[:80]
+
 
 class LastseenError(Exception):
     """The base of every lastseen error."""

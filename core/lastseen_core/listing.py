@@ -21,12 +21,13 @@ def by_table(listings: Sequence[Document], limit: int | None = None) -> dict[str
         offsets = listing["offsets"].tolist()
         for name, start, stop in zip(listing["names"], offsets, offsets[1:], strict=False):
             tables.setdefault(name, []).append({key: column[start:stop] for key, column in columns.items()})
-    return {name: {key: column[:limit] for key, column in _joined(parts).items()} for name, parts in tables.items()}
+    return {name: _joined(parts, limit) for name, parts in tables.items()}
 
 
-def _joined(parts: list[Document]) -> Document:
+def _joined(parts: list[Document], limit: int | None) -> Document:
+    """Each partition has already cut its own to the limit."""
     if len(parts) == 1:
         return parts[0]
     columns = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    order = np.lexsort((columns["ids"], columns["last_seen"]))
+    order = np.lexsort((columns["ids"], columns["last_seen"]))[:limit]
     return {key: column[order] for key, column in columns.items()}

@@ -16,6 +16,9 @@ from lastseen_core.wire import Document
 
 _GUARDED_SIZE = 1000
 _FACTS = ("name", "uid", "revision", "clock", "round", "stamp", "sightings", "sizes", "recent", "producers")
+_NO_IDS = np.empty(0, np.int64)
+_UNTOUCHED = {"total": 0, "ids": _NO_IDS, "causes": np.empty(0, np.uint8), "admitted": _NO_IDS}
+"""Shared, since a thousand rounds over thousands of tables are mostly this."""
 
 Parts = Sequence[Document]
 
@@ -105,6 +108,8 @@ def round_(parts: Parts) -> Document:
     tables = {
         name: {"total": len(going["ids"]), "ids": going["ids"], "causes": going["causes"]}
         | {"admitted": admitted[name]["ids"]}
+        if len(going["ids"]) or len(admitted[name]["ids"])
+        else _UNTOUCHED
         for name, going in evicted.items()
     }
     return {"round": parts[0]["round"], "now": parts[0]["now"], "stamp": parts[0]["stamp"], "tables": tables}
@@ -131,7 +136,7 @@ def as_json(reply: Any) -> Any:
     """What JSON says differently from safetensors: causes by name, and null for a time that is not known."""
     if isinstance(reply, list) and reply and isinstance(reply[0], dict):
         return list(map(as_json, reply))
-    if not isinstance(reply, dict):
+    if not isinstance(reply, dict) or reply is _UNTOUCHED:
         return reply
     fields = {field: as_json(value) for field, value in reply.items()}
     if isinstance(reply.get("causes"), np.ndarray):

@@ -37,7 +37,7 @@ Text = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
 class BatchRequest(Strict):
     model_config = _example(keys=["user", "item"], values=[1, 2, 7, 7, 8], lengths=[1, 1, 2, 1], timestamps=110)
 
-    keys: list[str] = Field(description="The features, in the order of their values.")
+    keys: list[str] = Field(fail_fast=True, description="The features, in the order of their values.")
     values: Ids = Field(description="The ids, key by key and sample by sample.")
     lengths: Sizes = Field(None, description="Ids per key and sample. Give this or `offsets`.")
     offsets: Sizes = Field(None, description="0, then the running sum of `lengths`.")

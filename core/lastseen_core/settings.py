@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, Self
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from lastseen_core.errors import Conflict, InvalidInput, TooLarge
+from lastseen_core.errors import Conflict, InvalidInput, TooLarge, brief
 from lastseen_core.limits import MAX_BUCKETS, MAX_KEYS, MAX_NAME, MAX_PARTITIONS, MAX_SETTINGS_BYTES, MAX_TABLES
-from lastseen_core.units import INT64_MAX, TICKS_PER_SECOND, Unit, parse_duration
+from lastseen_core.units import DURATION_RULE, INT64_MAX, TICKS_PER_SECOND, Unit, parse_duration
 
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}"
 
@@ -23,6 +23,7 @@ Duration = Annotated[int | str, Field(description='An integer in the model\'s un
 Size = Annotated[int, Field(ge=1, le=INT64_MAX)]
 Weight = Annotated[float, Field(ge=0, le=1e18)]
 
+_MOST_FIELDS = 32
 _FIXED = ("unit", "partitions")
 _DEFAULT_BUCKETS = {"time": ("1h", "1d", "7d", "30d"), "step": (100, 1000, 10_000, 100_000)}
 
@@ -31,6 +32,16 @@ class Strict(BaseModel):
     """Input from a user: no unknown fields, and no guessing at types."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, data: Any) -> Any:
+        """Pydantic would build an error for each unknown field, at a hundred times the bytes that were sent."""
+        if isinstance(data, dict) and len(data) > _MOST_FIELDS:
+            raise InvalidInput(
+                f"{brief(next(key for key in data if key not in cls.model_fields))} is not a known field"
+            )
+        return data
 
     @classmethod
     def parse(cls, data: object) -> Self:
@@ -45,14 +56,14 @@ def explain(errors: Any) -> str:
     first = errors[0]
     if isinstance(cause := first.get("ctx", {}).get("error"), InvalidInput):
         return str(cause)
-    field = ".".join(
-        str(part) for part in first["loc"] if not re.fullmatch(r"int|str|float|(list|dict)\[.*", str(part))
-    )
+    duration = first["type"] == "int_type" and first["loc"][-1] == "int"  # the path ends in the union's first member
+    field = ".".join(map(str, first["loc"][: -1 if duration else None]))
+    rule = DURATION_RULE if duration else "it must be an object" if first["type"] == "model_type" else first["msg"]
     if first["type"] == "missing":
         return f"{field} is required"
     if first["type"] == "extra_forbidden":
-        return f"{field:.200} is not a known field"
-    return f"{field or 'the body':.200} is {first['input']!r:.60}; {first['msg'][0].lower()}{first['msg'][1:]}"
+        return f"{field:.250} is not a known field"
+    return f"{field or 'the body':.250} is {brief(first['input'])}; {rule[0].lower()}{rule[1:]}"
 
 
 class PolicySettings(Strict):
@@ -72,7 +83,9 @@ class PolicySettings(Strict):
 class TableSettings(PolicySettings):
     """A setting named here overrides the model's. `null` turns it off for this table."""
 
-    features: list[Name] | None = Field(None, max_length=MAX_KEYS, description="The features that feed this table.")
+    features: list[Name] | None = Field(
+        None, max_length=MAX_KEYS, fail_fast=True, description="The features that feed this table."
+    )
 
 
 @dataclass(frozen=True)
@@ -110,7 +123,9 @@ class Settings(PolicySettings):
     """All optional. With no policy, nothing is evicted."""
 
     unit: Unit = Field("s", description="The unit of timestamps. Fixed once the model exists.")
-    age_buckets: list[Duration] | None = Field(None, max_length=MAX_BUCKETS, description="Strictly increasing.")
+    age_buckets: list[Duration] | None = Field(
+        None, max_length=MAX_BUCKETS, fail_fast=True, description="Strictly increasing."
+    )
     right: bool = Field(False, description="Whether an age equal to a boundary belongs to the bucket above it.")
     partitions: int = Field(1, ge=1, le=MAX_PARTITIONS, description="Fixed once the model exists.")
     tables: dict[Name, TableSettings] = Field(default_factory=dict, max_length=MAX_TABLES)
@@ -120,6 +135,8 @@ class Settings(PolicySettings):
     def _null_is_absent(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if isinstance(tables := data.get("tables"), dict):
+            check_table_count(len(tables))
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
     @model_validator(mode="after")
@@ -224,6 +241,11 @@ def merge_patch(target: object, patch: object, depth: int = 3) -> Any:
         else:
             merged[key] = merge_patch(merged.get(key), value, depth - 1)
     return merged
+
+
+def check_table_count(tables: int) -> None:
+    if tables > MAX_TABLES:
+        raise TooLarge(f"that would make {tables:,} tables; the limit is {MAX_TABLES:,} a model")
 
 
 def check_model_name(name: object) -> str:

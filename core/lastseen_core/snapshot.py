@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import orjson
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from lastseen_core import columns
+from lastseen_core.batch import parse_spans
 from lastseen_core.columns import Array
-from lastseen_core.errors import Damaged
+from lastseen_core.errors import Damaged, TooLarge
 from lastseen_core.history import History
 from lastseen_core.index.base import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, SCORE, TABLE_MASK
 from lastseen_core.model import Model
@@ -19,6 +22,22 @@ from lastseen_core.rounds import Rounds, Summary
 from lastseen_core.settings import Settings
 from lastseen_core.tables import live_records
 from lastseen_core.wire import Document
+
+
+class _Head(BaseModel):
+    revision: int
+    settings: str
+    names: list[str]
+    sizes: list[int]
+    pins: dict[str, Any]
+    spans: Any
+    returns: Document
+    history: History
+    producers: list[tuple[str, int, int, int | None]]
+    latest: int
+    first_kept: int
+    evicted: list[int]
+    summaries: list[Summary]
 
 
 def capture(model: Model) -> tuple[Document, list[Callable[[], Document]]]:
@@ -52,24 +71,23 @@ def capture(model: Model) -> tuple[Document, list[Callable[[], Document]]]:
 def restore(model: Model, head: Document, chunks: Iterable[Document]) -> None:
     """Fill a new model."""
     try:
-        tables = model.tables
-        tables.number(head["names"])
-        model.configure(head["revision"], Settings.parse(orjson.loads(head["settings"])))
-        model.accept(head["spans"].copy())
-        model.returns.load(head["returns"])
-        model.history = History(**head["history"])
-        model.producers.progress = {name: Progress(*progress) for name, *progress in head["producers"]}
-        summaries = [Summary(*fields) for fields in head["summaries"]]
-        model.rounds = Rounds(head["latest"], head["first_kept"], summaries, head["evicted"])
-        tables.pins = {name: columns.ids(ids).copy() for name, ids in head["pins"].items()}
-        for index, size in zip(tables.indexes, head["sizes"], strict=True):
+        tables, saved = model.tables, _Head.model_validate(head)
+        tables.number(saved.names)
+        model.configure(saved.revision, Settings.parse(orjson.loads(saved.settings)))
+        model.accept(parse_spans(saved.spans).copy())
+        model.returns.load(saved.returns)
+        model.history = saved.history
+        model.producers.progress = {fields[0]: Progress(*fields[1:]) for fields in saved.producers}
+        model.rounds = Rounds(saved.latest, saved.first_kept, saved.summaries, saved.evicted)
+        tables.pins = {name: columns.ids(ids).copy() for name, ids in saved.pins.items()}
+        for index, size in zip(tables.indexes, saved.sizes, strict=True):
             index.reserve(size + size // 8)
         for chunk in chunks:
             tables.indexes["score" in chunk].load(_unpack(chunk, len(tables.numbers)))
-    except (AttributeError, IndexError, KeyError, OverflowError, TypeError, ValueError) as error:
+    except (AttributeError, IndexError, KeyError, OverflowError, TooLarge, TypeError, ValueError) as error:
         raise Damaged(f"the snapshot is malformed: {error!r}") from error
-    if (loaded := [len(index) for index in tables.indexes]) != head["sizes"]:
-        raise Damaged(f"the snapshot holds {sum(loaded):,} ids, but its head says {sum(head['sizes']):,}")
+    if (loaded := [len(index) for index in tables.indexes]) != saved.sizes:
+        raise Damaged(f"the snapshot holds {sum(loaded):,} ids, but its head says {sum(saved.sizes):,}")
 
 
 def _pack(records: Array) -> Document:

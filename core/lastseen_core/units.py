@@ -12,6 +12,7 @@ INT64_MIN = -(2**63)
 INT64_MAX = 2**63 - 1
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 DAY = 86_400
+DURATION_RULE = 'a duration is an integer, or text such as "90m" (w, d, h, m, s, ms, us, ns)'
 
 _UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 _SECONDS = {"w": 7 * DAY, "d": DAY, "h": 3600, "m": 60} | {u: Fraction(1, n) for u, n in TICKS_PER_SECOND.items()}
@@ -26,9 +27,7 @@ def parse_duration(value: object, unit: str, field: str = "ttl") -> int:
     elif re.fullmatch(r"-?[0-9]+", text):
         ticks = Fraction(text)
     elif not text or _TERM.sub("", text):
-        raise InvalidInput(
-            f'{field} is {value!r:.60}; a duration is an integer, or text such as "90m" (w, d, h, m, s, ms, us, ns)'
-        )
+        raise InvalidInput(f"{field} is {value!r:.60}; {DURATION_RULE}")
     elif unit == "step":
         raise InvalidInput(f'{field} is {value!r}, but with unit="step" a duration is a whole number of steps')
     else:

@@ -147,4 +147,4 @@ def _json(text: str | memoryview, what: str) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError as error:
-        raise InvalidInput(f"{what} is not JSON: {error}") from None
+        raise InvalidInput(f"{what} must be written as JSON: {error}") from None

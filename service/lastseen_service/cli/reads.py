@@ -70,7 +70,7 @@ def candidates(
     view = _table(
         f"Candidates at {_moment(reply['now'], settings.unit)}", "tracked", "candidates", "share", "oldest ids"
     )
-    for name, found in reply["tables"].items():
+    for name, found in sorted(reply["tables"].items()):
         size, total = description["sizes"].get(name, 0), found["total"]
         view.add_row(plain(name), f"{size:,}", f"{total:,}", f"{total / max(size, 1):.1%}", _some(found["ids"], total))
     console.print(view)
@@ -86,7 +86,7 @@ def evict(
     view = _table(
         f"Round {reply['round']} at {_moment(reply['now'], settings.unit)}", "evicted", "left", "causes", "oldest ids"
     )
-    for name, gone in reply["tables"].items():
+    for name, gone in sorted(reply["tables"].items()):
         causes = ", ".join(f"{cause} {count:,}" for cause, count in Counter(gone["causes"]).items())
         left = description["sizes"].get(name, 0)
         view.add_row(plain(name), f"{gone['total']:,}", f"{left:,}", causes, _some(gone["ids"][:_SHOWN], gone["total"]))
@@ -109,7 +109,7 @@ def ages(
     below, above = ("under", "from") if settings.right else ("up to", "over")
     labels = [*(f"{below} {edge}" for edge in edges), f"{above} {edges[-1]}" if edges else "any"]
     view = _table(f"Ages at {_moment(reply['now'], settings.unit)}", "age", "ids", "")
-    for name, found in reply["tables"].items():
+    for name, found in sorted(reply["tables"].items()):
         for bucket, (label, count) in enumerate(zip(labels, found["counts"], strict=True)):
             bar = Bar(max(*found["counts"], 1), 0, count, width=32, color="cyan")
             view.add_row(plain(name if bucket == 0 else ""), label, f"{count:,}", bar)
@@ -171,6 +171,7 @@ def _verdict(known: dict[str, Any], age: int, settings: "Settings", table: str) 
         notes.append(f"score {known['score']:.4g}" + ", below min_score" * (known["score"] < (policy.min_score or 0)))
     notes += ["not yet admitted"] * (not known["admitted"])
     notes += [f"may go by {policy.order} rank"] * bool(policy.capacity or policy.evict_share)
+    notes += ["may stay for min_keep"] * bool(policy.min_keep and known["admitted"] and notes[0].startswith("stale"))
     return "; ".join(notes)
 
 

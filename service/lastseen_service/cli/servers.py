@@ -21,7 +21,10 @@ def _option(panel: str, about: str, *names: str, **more: Any) -> Any:
 def _size(text: str | int) -> int:
     from pydantic import ByteSize, TypeAdapter
 
-    return int(TypeAdapter(ByteSize).validate_python(text))
+    with contextlib.suppress(ValueError, OverflowError):
+        if size := int(TypeAdapter(ByteSize).validate_python(text)):
+            return size
+    raise typer.BadParameter(f"{text!r} is not a size above 0, such as 512MiB or 2GB")
 
 
 _SIZE = {"parser": _size, "metavar": "SIZE"}

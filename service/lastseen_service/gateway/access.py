@@ -43,6 +43,8 @@ class Access:
             secret = entry.pop("token", None)
             if not isinstance(secret, str) or not secret or not all("!" <= character <= "~" for character in secret):
                 raise InvalidInput("each token must be text of visible ASCII characters, without spaces")
+            if _digest(secret) in grants:
+                raise InvalidInput("one token is given twice, so what it may do is unclear; give each once")
             grants[_digest(secret)] = Grant.parse(entry)
         if not (grants or allow_no_token or is_loopback(host)):
             raise InvalidInput(

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import anyio
 import numpy as np
 import orjson
 from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
 
 from lastseen_core import replies, wire
 from lastseen_core.errors import InvalidInput, LastseenError, TooLarge, UnsupportedMedia
@@ -15,6 +17,7 @@ PROBLEM = "application/problem+json"
 PROBLEM_TYPE = "urn:lastseen:problem:"
 
 _LIMITS = {JSON: MAX_JSON_BODY, "application/merge-patch+json": MAX_JSON_BODY, wire.MEDIA_TYPE: MAX_BINARY_BODY}
+_LINGER_SECONDS = 10
 
 
 async def receive(request: Request) -> tuple[str, bytes]:
@@ -27,7 +30,7 @@ async def receive(request: Request) -> tuple[str, bytes]:
             pieces.append(piece)
             if (size := size + len(piece)) > limit:
                 break
-    if size > limit and not limit:
+    if not limit and (size or media):
         raise UnsupportedMedia(f"Content-Type is {media!r:.100}; send {JSON} or {wire.MEDIA_TYPE}")
     if size > limit:
         raise TooLarge(f"the body has at least {size:,} bytes; the limit for {media} is {limit >> 20} MiB, so split it")
@@ -36,11 +39,16 @@ async def receive(request: Request) -> tuple[str, bytes]:
 
 def parse(media: str, body: bytes) -> Any:
     if media == wire.MEDIA_TYPE:
-        return wire.decode(body)
+        return {field: _unboxed(value) for field, value in wire.decode(body).items()}
     try:
         return orjson.loads(body or b"{}")
     except orjson.JSONDecodeError as error:
         raise InvalidInput(f"the body is not JSON: {error}") from None
+
+
+def _unboxed(value: Any) -> Any:
+    """One integer or flag may come as a tensor with no dimensions. A float's type tells its precision."""
+    return value.item() if isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind != "f" else value
 
 
 def render(reply: wire.Document, status: int, *, binary: bool) -> Response:
@@ -61,3 +69,18 @@ def problem(status: int, slug: str, detail: str, headers: Any = None) -> Respons
 def refusal(error: LastseenError) -> Response:
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
     return problem(error.status, error.slug, str(error), headers.get(error.status))
+
+
+class Lingering(Response):
+    """Answers at once, then discards the rest of the request: closing on unread bytes would lose the answer."""
+
+    def __init__(self, response: Response) -> None:
+        super().__init__(response.body, response.status_code, response.headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with anyio.move_on_after(_LINGER_SECONDS):
+            while (await receive()).get("more_body"):
+                pass
+        await send({"type": "http.response.body"})

@@ -4,22 +4,33 @@ import contextlib
 import logging
 import signal
 import socket
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from lastseen_core.errors import InvalidInput, Unavailable
 
 logger = logging.getLogger("lastseen.gateway")
 
 _DRAIN_SECONDS = 20
+_GOODBYE_SECONDS = 2
+
+
+class _Connection(HttpToolsProtocol):
+    def shutdown(self) -> None:
+        """An idle TLS client never answers a polite close, and would hold every drain to its limit."""
+        super().shutdown()
+        if self.scheme == "https" and self.transport.is_closing():
+            self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
 
 
 @dataclass(frozen=True)
 class Listener:
-    """Bound at once, so that a port in use is reported before anything slow starts."""
+    """Bound at once, so that a port in use or a bad certificate is reported before anything slow starts."""
 
     socket: socket.socket
     certificate: Path | None
@@ -29,6 +40,13 @@ class Listener:
     def bind(cls, host: str, port: int, certificate: Path | None = None, key: Path | None = None) -> "Listener":
         if key and not certificate:
             raise InvalidInput("--tls-key needs --tls-cert")
+        try:
+            if certificate:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        except OSError as error:
+            raise InvalidInput(
+                f"cannot use --tls-cert {certificate} with its key: {error.strerror}; give PEM files with no password"
+            ) from None
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             return cls(socket.create_server((host, port), family=family, backlog=2048), certificate, key)
@@ -47,6 +65,7 @@ class Listener:
         """Returns after SIGTERM or SIGINT, once the requests under way are answered."""
         config = uvicorn.Config(
             app,
+            http=_Connection,
             log_config=None,
             log_level="warning",
             access_log=False,
@@ -57,10 +76,6 @@ class Listener:
             ssl_certfile=self.certificate,
             ssl_keyfile=self.key,
         )
-        try:
-            config.load()
-        except OSError as error:
-            raise InvalidInput(f"cannot use the TLS certificate {self.certificate} and its key: {error}") from None
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises the signal again when it has drained
         logger.info("listening on %s", self.url)
