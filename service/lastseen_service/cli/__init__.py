@@ -5,7 +5,7 @@ import sys
 import typer
 
 from lastseen_core.errors import LastseenError
-from lastseen_service.cli import advise, demo, ingest, reads, servers
+from lastseen_service.cli import advise, demo, ingest, reads, servers, transfer
 
 app = typer.Typer(
     help="Track when embedding ids were last seen, and learn which to evict.",
@@ -18,9 +18,10 @@ for panel, commands in {
     "Start here": [demo.demo, advise.advise],
     "Run the service": [servers.serve, servers.gateway, servers.worker],
     "Work with a model": [ingest.ingest, reads.candidates, reads.evict, reads.ages, reads.explain],
+    "Copy a model": [transfer.export, transfer.import_],
 }.items():
     for command in commands:
-        app.command(rich_help_panel=panel)(command)  # type: ignore[type-var]
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)  # type: ignore[type-var]
 
 
 def main() -> None:
