@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,12 +30,15 @@ def demo(
 ) -> None:
     """Start the service, train a small model on drifting ids, and watch its table level off."""
     console.print("Starting the service. The first start also compiles its kernels.")
+    for name in {"SIGTERM", "SIGHUP"} & set(signal.Signals.__members__):  # clean up after a closed terminal too
+        signal.signal(signal.Signals[name], lambda number, _: sys.exit(128 + number))
     with _service(port) as url:
+        console.print(f"Watch it at {url}/", soft_wrap=True)
         _train(url, days)
         console.print(f"\nThe dashboard is at {url}/ and the API at {url}/docs", soft_wrap=True)
         if sys.stdin.isatty() and sys.stdout.isatty():
-            console.print("Press Ctrl-C to stop.")
             with contextlib.suppress(KeyboardInterrupt):
+                console.print("Press Ctrl-C to stop.")
                 threading.Event().wait()
         else:
             console.print("In a terminal, the demo keeps them up until Ctrl-C.")
@@ -45,7 +49,10 @@ def _service(port: int) -> Iterator[str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LASTSEEN_")}
     with tempfile.TemporaryDirectory(prefix="lastseen-demo-") as folder:
         command = [sys.executable, "-m", "lastseen_service", "serve", "--port", str(port), "--data-dir", folder]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+        # In a session of its own, Ctrl-C does not reach it: the tracker closes first, and then it is stopped here.
+        with subprocess.Popen(
+            command, stderr=subprocess.PIPE, text=True, env=environment, start_new_session=True
+        ) as server:
             assert server.stderr is not None
             try:
                 line = ""
