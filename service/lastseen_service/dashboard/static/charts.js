@@ -8,7 +8,7 @@ const [LEFT, TOP, BOTTOM, LINES] = [48, 18, 22, 4];
 /** A round top for an axis of LINES steps. */
 function ceiling(largest, smallestStep = 1) {
   const step = Math.max(largest / LINES, smallestStep), power = 10 ** Math.floor(Math.log10(step));
-  return LINES * power * [1, 1.5, 2, 3, 4, 5, 6, 8, 10].find((m) => m * power >= step && m * power !== 1.5);
+  return LINES * power * [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10].find((m) => m * power >= step && !((m * power) % 1));
 }
 
 /** Positions are shares of the plot: 0 to 1 from the left, and from the bottom. */
@@ -55,7 +55,8 @@ class Plot {
 
   /** Evenly spaced labels: as many as fit. */
   labels(texts, step) {
-    const every = Math.ceil((7 * Math.max(...texts.map((text) => text.length)) + 8) / Math.max(step * this.width, 0.01));
+    const widest = 7 * Math.max(...texts.map((text) => text.length)) + 8;
+    const every = Math.ceil(widest / Math.max(step * this.width, 0.01));
     texts.forEach((text, at) => at % every || this.label(at * step, text));
   }
 }
@@ -97,26 +98,22 @@ export function ageChart(box, boundaries, counts, ttl, unit) {
     plot.box("hover", at * step, (at + 1) * step, 1, title);
   });
   plot.labels(["0", ...boundaries.map((edge) => briefDuration(edge, unit))], step);
-  if (ttl !== null) plot.mark("stale", (placeAmong(edges, ttl) ?? edges.length - 0.5) * step, `TTL ${duration(ttl, unit)}`);
+  const place = placeAmong(edges, ttl) ?? edges.length - 0.5;
+  if (ttl !== null) plot.mark("stale", place * step, `TTL ${duration(ttl, unit)}`);
   return plot.node;
 }
 
 /** `outcomes` has `ttl`, `kept`, `share` of sightings that return, and whether it can be `judged`. */
 export function ttlChart(box, outcomes, chosen, ttl, unit) {
   const most = (field) => Math.max(...outcomes.map((outcome) => outcome[field]));
-  const [top, topShare, step] = [ceiling(most("kept")), ceiling(1e4 * most("share"), 25) / 1e4, 1 / (outcomes.length - 1)];
+  const top = ceiling(most("kept")), topShare = ceiling(1e4 * most("share"), 25) / 1e4;
+  const step = 1 / (outcomes.length - 1);
   const plot = new Plot(box, "Rows kept and returns at each TTL", top, LEFT);
   for (let line = 0; line <= LINES; line++) {
     plot.add("text", { x: plot.x(1) + 10, y: plot.y(line / LINES) + 4 }, percent((topShare * line) / LINES));
   }
   const unjudged = outcomes.findIndex(({ judged }) => !judged);
-  if (unjudged >= 0) {
-    const from = Math.max(unjudged - 0.5, 0) * step;
-    plot.box("area plain", from, 1, 1);
-    if ((1 - from) * plot.width > 110) {
-      plot.add("text", { x: plot.x((1 + from) / 2), y: plot.y(0.38), "text-anchor": "middle" }, "too soon to tell");
-    }
-  }
+  if (unjudged >= 0) plot.box("area plain", Math.max(unjudged - 0.5, 0) * step, 1, 1);
   const place = ttl === null ? null : placeAmong(outcomes.map((outcome) => outcome.ttl), ttl);
   if (place !== null) plot.mark("plain", place * step, `in force: ${duration(ttl, unit)}`);
   for (const [kind, field, scale] of [["", "kept", top], ["stale", "share", topShare]]) {

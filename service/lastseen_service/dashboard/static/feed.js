@@ -27,7 +27,7 @@ export class Feed {
     if (!show()) return;
     await this.#describe();
     if (!show()) return;
-    const state = Object.values(this.description).map((value) => JSON.stringify(value, asText)).join();
+    const state = JSON.stringify(this.description, asText);
     if (this.scan && (state === this.#scanned || performance.now() < this.#restUntil)) return;
     const started = performance.now();
     this.scan = await this.#scan();
@@ -52,7 +52,8 @@ export class Feed {
       const key = `${ttl} ${next.unit}`;
       if (ttl != null && !this.#ticks.has(key)) this.#ticks.set(key, await api.ticksOf(ttl, next.unit));
     }
-    this.rate = same ? (1000 * Math.max(Number(next.sightings) - Number(last.sightings), 0)) / (now - this.#heardAt) : null;
+    const fresh = Math.max(Number(next.sightings) - Number(last?.sightings), 0);
+    this.rate = same ? (1000 * fresh) / Math.max(now - this.#heardAt, 1) : null;
     if (!same) this.scan = null;
     else if (last.revision !== next.revision || last.clock === null) this.#restUntil = 0;
     [this.description, this.#heardAt] = [next, now];

@@ -30,7 +30,8 @@ function choose(name) {
 
 function render() {
   if (!feed) return;
-  const tables = tablesOf(feed), next = tables.includes(wanted("table")) ? wanted("table") : tables.includes(table) ? table : tables[0] ?? null;
+  const tables = tablesOf(feed);
+  const next = [wanted("table"), table, tables[0]].find((name) => tables.includes(name)) ?? null;
   if (next !== table) choose(next);
   showModel(feed, table);
   if (table !== null) showTable(feed, table, tried);

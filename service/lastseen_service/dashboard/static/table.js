@@ -18,8 +18,10 @@ export function showTable(feed, name, tried) {
     own(scan?.[part]?.tables, name));
   const missing = (read, reason) => (read ? reason : "Reading…");
   fill("name", name);
-  const chips = POLICY.filter((field) => policy[field] != null).map((field) => `${field} ${[policy[field]].flat().join(", ")}`);
-  fill("policy", ...(chips.length ? chips : ["no policy, so nothing is evicted"]).map((text) => html("span", { class: "chip" }, text)));
+  const chip = (text) => html("span", { class: "chip" }, text);
+  const chips = POLICY.filter((field) => policy[field] != null)
+    .map((field) => chip(`${field} ${[policy[field]].flat().join(", ")}`));
+  fill("policy", ...(chips.length ? chips : [chip("no policy, so nothing is evicted")]));
   fill("going", going ? `a round now would evict ${count(going.total)}` : "");
   fill("size", history?.sizes.length
     ? sizeChart($("size"), scan.history.clocks, history.sizes, unit)
@@ -35,13 +37,14 @@ export function showTable(feed, name, tried) {
 
 function showAdvice({ span, budget }, advice, { ticks, unit }, tried) {
   const { events, distinct, sampled, came_back: cameBack, verdict, recommended } = advice;
+  const half = BigInt(span) / 2n;
   // Past the traffic's span and the TTL in force, every TTL gives the same answer.
   const stops = advice.ttls.filter(({ ttl }) => ttl < span || ttl < ticks).length + 1;
   const outcomes = advice.ttls.slice(0, Math.max(stops, FEWEST_STOPS)).map((outcome) =>
-    ({ ...outcome, share: Number(outcome.returns) / Number(events), judged: 2n * BigInt(outcome.ttl) <= span }));
-  const usual = outcomes.filter(({ ttl }) => ttl < (recommended ?? ticks ?? BigInt(span) / 2n)).length;
+    ({ ...outcome, share: Number(outcome.returns) / Number(events), judged: outcome.ttl <= half }));
+  const usual = outcomes.filter(({ ttl }) => ttl < (recommended ?? ticks ?? half)).length;
   const chosen = Math.min(tried ?? usual, outcomes.length - 1), { ttl, kept, returns, share, judged } = outcomes[chosen];
-  const about = sampled < distinct ? "≈ " : "";
+  const about = sampled < distinct ? "≈\u00a0" : "";
 
   Object.assign($("slider"), { max: outcomes.length - 1, value: chosen, ariaValueText: duration(ttl, unit) });
   fill("curve", ttlChart($("curve"), outcomes, chosen, ticks, unit));
@@ -52,7 +55,7 @@ function showAdvice({ span, budget }, advice, { ticks, unit }, tried) {
   const within = `keeps returns within ${percent(budget)} of sightings`;
   const [lead, rest] = {
     "recommended": [`Recommended: ${duration(recommended ?? 0, unit)}`, `, the shortest TTL that ${within}.`],
-    "too-short": ["Too soon to recommend one", `: no TTL up to ${duration(BigInt(span) / 2n, unit)}, half the traffic so far, ${within}.`],
+    "too-short": ["Too soon to recommend one", `: no TTL up to ${duration(half, unit)}, half the traffic, ${within}.`],
     "over-budget": ["None of these TTLs", ` ${within}.`],
   }[verdict];
   fill("verdict", html("strong", {}, lead), rest, ` So far ${about}${plural(cameBack, "evicted id")} soon came back.`,
