@@ -199,6 +199,6 @@ def test_only_the_pages_own_files_are_served(service):
     assert "default-src 'none'" in service.request("GET", "/").headers["Content-Security-Policy"]
     for path in "absent.js", "..%2F__init__.py":
         assert service.request("GET", f"/dashboard/{path}").status == 404
-    assert service.request("POST", "/").status == 405
+    assert service.request("POST", "/").headers["Allow"] == "GET"
     assert service.request("GET", "/dashboard/ticks?duration=1h&unit=days").status == 422
     assert not [path for path in service.ok("GET", "/openapi.json")["paths"] if path == "/" or "dashboard" in path]

@@ -4,10 +4,11 @@ Nothing here touches a model, so nothing here needs a token. Two small routes le
 for durations, so that neither is written a second time in JavaScript.
 """
 
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 
-from fastapi import APIRouter, FastAPI, HTTPException, Response
+from fastapi import FastAPI, HTTPException, Response
 
 from lastseen_core.settings import Settings
 from lastseen_core.text_ids import text_id
@@ -27,24 +28,22 @@ _HEADERS = {
 
 def mount(app: FastAPI) -> None:
     static = {file.name: file for file in (files(__name__) / "static").iterdir()}
-    router = APIRouter(include_in_schema=False)
+    get = partial(app.get, include_in_schema=False)
 
-    @router.get("/dashboard/id")
+    @get("/dashboard/id")
     async def id_of(text: str = "") -> dict[str, int]:
         return {"id": text_id(text)}
 
-    @router.get("/dashboard/ticks")
+    @get("/dashboard/ticks")
     async def ticks_of(duration: str = "", unit: str = "s") -> dict[str, int]:
         return {"ticks": parse_duration(duration, Settings.parse({"unit": unit}).unit, "duration")}
 
-    @router.get("/dashboard/{name}")
+    @get("/dashboard/{name}")
     def asset(name: str) -> Response:
         if name not in static or (media := _MEDIA.get(PurePath(name).suffix)) is None:
             raise HTTPException(404)
         return Response(static[name].read_bytes(), headers=_HEADERS, media_type=media)
 
-    @router.get("/")
+    @get("/")
     def page() -> Response:
         return asset("index.html")
-
-    app.include_router(router)
