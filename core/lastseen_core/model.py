@@ -183,7 +183,7 @@ class Model:
         return {"now": now, "boundaries": self.settings.boundaries, "counts": named}
 
     def _do_advice(self) -> Document:
-        span = 0 if self.clock is None else min(self.clock - int(self.spans[0, 0]), INT64_MAX)
+        span = min(spans.length(self.spans), INT64_MAX)
         report = self.returns.report(len(self.tables.numbers), self.clock or 0)
         return report | {"now": self.clock, "span": span, "ttls": self.returns.ttls, "names": list(self.tables.numbers)}
 

@@ -33,6 +33,13 @@ def union(pieces: list[Array]) -> Array:
     return _joined(spans[:, 0], np.maximum.accumulate(spans[:, 1]), 0)
 
 
+def length(spans: Array) -> int:
+    """From the first timestamp to the last, less a gap that outlasts all the rest, as a stray timestamp leaves."""
+    whole = int(spans[-1, 1]) - int(spans[0, 0]) if len(spans) else 0
+    longest = int(_distance(spans[:-1, 1], spans[1:, 0]).max(initial=0))
+    return whole - longest if 2 * longest > whole else whole
+
+
 def silence(spans: Array, now: int, ttl: int) -> tuple[int, int] | None:
     """The gap longer than `ttl` that `now` is in, or less than `ttl` past."""
     if not len(spans):

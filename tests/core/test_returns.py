@@ -68,3 +68,9 @@ def test_history_follows_the_sizes_in_a_bounded_number_of_points(service, model)
     assert history["tables"]["item"]["sizes"] == history["clocks"]
     assert history["tables"]["late"]["sizes"] == [int(clock > 201) for clock in history["clocks"]]
     assert history["clocks"][-1] == 300
+
+
+def test_a_stray_timestamp_does_not_make_a_short_run_look_long():
+    with Tracker("m", "memory://") as tracker:
+        feed(tracker, [1, 2, 3], [0, 1000 * DAY, 1000 * DAY + 60], 1)
+        assert tracker.advice()["item"]["verdict"] == "too-short"

@@ -110,7 +110,7 @@ class TableAdvice(Reply):
 
 class Advice(Reply):
     now: int | None
-    span: int = Field(description="From the first timestamp to the clock. TTLs over half of it cannot be judged.")
+    span: int = Field(description="The time that traffic has covered. TTLs over half of it cannot be judged.")
     budget: float = Field(examples=[0.01])
     tables: dict[str, TableAdvice]
 
