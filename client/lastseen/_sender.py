@@ -37,9 +37,9 @@ logger = logging.getLogger("lastseen")
 
 MAX_PENDING_BYTES = 256 << 20
 MAX_BLOCKED_SECONDS = 600.0
-MAX_REQUEST_IDS = 1_400_000  # at 40 bytes each, with the keys, this fits a body
+MAX_REQUEST_IDS = 1_400_000  # at 40 bytes each, with the keys, this fits a body; without scores an id takes 24
 
-_MERGE_BYTES = 16 << 20
+_MERGE_BYTES = 33 << 20
 _CAPTURE_OVERHEAD = 4096
 _WORTH_MERGING_IN_PROCESS = 1 << 14
 _POST_SECONDS = 60.0
@@ -199,7 +199,8 @@ class Sender:
 
     def _merged(self, requests: list[_Request]) -> list[_Request]:
         remote = self._remote.transport.remote
-        most = MAX_REQUEST_IDS if remote else _WORTH_MERGING_IN_PROCESS
+        scored = self._remote.settings.decays or any(request.batch.has_scores for request in requests)
+        most = MAX_REQUEST_IDS * 40 // (40 if scored else 24) if remote else _WORTH_MERGING_IN_PROCESS
         groups: list[list[_Request]] = []
         ids, keys = 0, set[str]()
         for request in requests:

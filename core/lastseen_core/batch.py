@@ -43,6 +43,10 @@ class Batch:
         return int(self.spans[-1, 1]) if len(self.spans) else None
 
     @property
+    def has_scores(self) -> bool:
+        return self.value_shows is not None or self.value_clicks is not None
+
+    @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self._columns().values())
 
