@@ -114,6 +114,21 @@ def _sampled(id_: int, threshold: Any) -> Any:
 
 
 @inline
+def _next_sampled(ids: Any, at: int, stop: int, threshold: Any) -> int:
+    """Most ids of a large table are passed over, so eight share a branch."""
+    while at + 8 <= stop and threshold < _ALL >> _u(3):
+        found = False
+        for ahead in range(8):
+            found |= _sampled(ids[_u(at + ahead)], threshold)
+        if found:
+            break
+        at += 8
+    while at < stop and not _sampled(ids[_u(at)], threshold):
+        at += 1
+    return at
+
+
+@inline
 def _slot(slots: Any, seed: int, table: int, id_: int) -> Any:
     """Where an id is, or would go."""
     slot = np.int64(mix(mix(id_ ^ seed) + _u(table)) & _u(len(slots) - 1))
@@ -154,13 +169,13 @@ def _observe(
     for run in range(len(tables)):
         table = tables[run]
         weight, threshold = 1 << tallies[table, _SHIFT], _ALL >> _u(tallies[table, _SHIFT])
-        for at in range(_u(max(offsets[run], start)), _u(offsets[run + 1])):
-            if not _sampled(ids[at], threshold):
-                continue
+        stop = offsets[run + 1]
+        at = _next_sampled(ids, max(offsets[run], start), stop, threshold)
+        while at < stop:
             slot, time = _slot(slots, seed, table, ids[at]), times[at]
             if not slots[slot, _TABLE]:
                 if not room:
-                    return np.int64(at), room  # type: ignore[return-value]
+                    return at, room
                 room -= 1
                 slots[slot, _ID], slots[slot, _LAST_SEEN] = ids[at], time
                 slots[slot, _TABLE], slots[slot, _SOON] = table + 1, INT64_MIN
@@ -172,6 +187,7 @@ def _observe(
                     tallies[table, _GAPS + passed - 1] += weight
                 tallies[table, _CAME_BACK] += weight * (time <= slots[slot, _SOON])
                 slots[slot, _LAST_SEEN], slots[slot, _SOON] = time, INT64_MIN
+            at = _next_sampled(ids, at + 1, stop, threshold)
     return len(ids), room
 
 

@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from lastseen_core.amax import amax
-from lastseen_core.index.base import ADMITTED, ANNOUNCED, LAST_SEEN, META, SCORE
+from lastseen_core.index.base import ADMITTED, ANNOUNCED, LAST_SEEN, META, SCORE, Keys
+from lastseen_core.index.cpu import CpuIndex
+from lastseen_core.index.plain import PlainIndex
 from lastseen_core.limits import MAX_BUCKETS, MAX_COUNT, MAX_TABLES
 from lastseen_core.units import INT64_MAX, INT64_MIN
 from tests.core import indexes
@@ -182,3 +184,15 @@ assert "triton" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("tables", [[0, 1, 2, 3], [0, 1, 2, 0]], ids=["apart", "shared"])
+def test_a_large_merge_on_the_cpu_matches_plain_torch(tables):
+    generator = torch.Generator().manual_seed(0)
+    indexes = CpuIndex(seed=1), PlainIndex()
+    for step in range(5):
+        ids, times, counts = (torch.randint(top, (80_000,), generator=generator) for top in (5000 + 300 * step, 99, 9))
+        keys = Keys(torch.tensor(tables), torch.arange(5) * 20_000, ids)
+        cpu, plain = (index.records[rows] for index in indexes for rows in [index.merge(keys, times, counts)])
+        assert torch.equal(cpu, plain)
+        assert torch.equal(*(index.sizes for index in indexes))

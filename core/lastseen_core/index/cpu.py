@@ -2,13 +2,16 @@
 
 import contextlib
 import mmap
-from typing import Any
+import os
+import threading
+from collections.abc import Sized
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from lastseen_core.columns import Array
 from lastseen_core.errors import TooLarge
 from lastseen_core.index import cpu_kernels as kernels
 from lastseen_core.index.base import Index, Keys
@@ -18,10 +21,12 @@ from lastseen_core.index.intrinsics import LANES
 _MAX_LOAD = 0.9
 _GROWTH = 1.5
 _MAX_ROWS = 2**32 - 2
+_CORES = os.cpu_count() or 1
+_TWO_CORES_FROM = 1 << 15
 _NONE = np.empty(0, np.int64)
 
 
-def _pages(count: int, dtype: type[np.generic]) -> NDArray[Any]:
+def _pages(count: int, dtype: type[np.generic]) -> Array:
     """Zeros that take memory only once written, in huge pages where there are any, and go back to the system."""
     memory = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), access=mmap.ACCESS_COPY)
     with contextlib.suppress(AttributeError, OSError):
@@ -29,8 +34,39 @@ def _pages(count: int, dtype: type[np.generic]) -> NDArray[Any]:
     return np.frombuffer(memory, dtype, count)
 
 
-def _padded(keys: Keys) -> NDArray[np.int64]:
-    return np.empty(len(keys.ids) + kernels.PADDING, np.int64)
+def _padded(ids: Sized) -> Array:
+    return np.empty(len(ids) + kernels.PADDING, np.int64)
+
+
+def _arrays(keys: Keys) -> tuple[Array, Array, Array]:
+    return keys.tables.numpy(), keys.offsets.numpy(), keys.ids.numpy()
+
+
+class _Sightings(NamedTuple):
+    """A merge's arguments as the kernel takes them."""
+
+    tables: Array
+    offsets: Array
+    ids: Array
+    times: Array
+    each: Array
+    every: int
+
+    def take(self, places: Array | slice, offsets: Array) -> "_Sightings":
+        ids, times, each = (column[places] if len(column) else column for column in (self.ids, self.times, self.each))
+        return _Sightings(self.tables, offsets, ids, times, each, self.every)
+
+    def halves(self) -> "tuple[_Sightings, _Sightings] | None":
+        """Two parts that share no table, and so no record, if it is worth starting a thread for them."""
+        if len(self.ids) < _TWO_CORES_FROM or _CORES < 2:
+            return None
+        run = int(np.abs(2 * self.offsets - len(self.ids)).argmin())
+        cut = self.offsets[run]
+        if 4 * min(cut, len(self.ids) - cut) < len(self.ids) or np.isin(self.tables[:run], self.tables[run:]).any():
+            return None
+        return self.take(slice(cut), self.offsets.clip(max=cut)), self.take(
+            slice(cut, None), (self.offsets - cut).clip(0)
+        )
 
 
 class CpuIndex(Index):
@@ -38,26 +74,21 @@ class CpuIndex(Index):
 
     def __init__(self, device: torch.device | str = "cpu", *, seed: int = 0, width: int = 3) -> None:
         super().__init__(device, seed=seed, width=width)
-        self._limit = 0
+        self._limit, self._mostly_known = 0, False
         self.reserve(1024)
 
     def merge(self, keys: Keys, timestamps: Tensor | None, counts: Tensor | int) -> Tensor:
-        runs, rows = self._hashed(keys), _padded(keys)
         times = _NONE if timestamps is None else timestamps.numpy()
         each, every = (_NONE, counts) if isinstance(counts, int) else (counts.numpy(), 0)
-        done = 0
-        while True:
-            room: tuple[int, int, Any, Any] = (self._top, self._limit, self._free.numpy(), self.sizes.numpy())
-            done, self._top, spare = kernels.merge(*self._map(), *room, *runs, times, each, every, rows, done)
-            if spare < len(self._free):
-                self._free = self._free[:spare] if spare else self._free.new_empty(0)
-            if done == len(keys.ids):
-                return torch.from_numpy(rows[:done])
-            self.reserve(int(self._limit * _GROWTH))
+        given, before = _Sightings(*_arrays(keys), times, each, every), len(self)
+        halves = given.halves() if self._mostly_known else None
+        rows = self._merge_on_two_cores(given, *halves) if halves else self._merge(given)
+        self._mostly_known = 4 * (len(self) - before) < len(rows)
+        return torch.from_numpy(rows)
 
     def find(self, keys: Keys) -> Tensor:
-        rows = _padded(keys)
-        kernels.find(*self._map(), *self._hashed(keys), rows)
+        rows = _padded(keys.ids)
+        kernels.find(*self._map(), *self._hashed(*_arrays(keys)), rows)
         return torch.from_numpy(rows[: len(keys.ids)])
 
     def reserve(self, ids: int) -> None:
@@ -83,8 +114,37 @@ class CpuIndex(Index):
     def _map(self) -> tuple[Any, int, Any]:
         return self._buckets, self._mask, self._rows.numpy()
 
-    def _hashed(self, keys: Keys) -> tuple[Any, Any, Any, Any]:
-        runs = keys.tables.numpy(), keys.offsets.numpy(), keys.ids.numpy(), _padded(keys)
+    def _merge(self, given: _Sightings, *, insert: bool = True) -> Array:
+        runs, rows, done = self._hashed(given.tables, given.offsets, given.ids), _padded(given.ids), 0
+        values = given.times, given.each, given.every
+        if not insert:
+            kernels.merge(*self._map(), 0, -1, _NONE, _NONE, *runs, *values, rows, 0)
+            return rows[: len(given.ids)]
+        while True:
+            room: tuple[int, int, Any, Any] = (self._top, self._limit, self._free.numpy(), self.sizes.numpy())
+            done, self._top, spare = kernels.merge(*self._map(), *room, *runs, *values, rows, done)
+            if spare < len(self._free):
+                self._free = self._free[:spare] if spare else self._free.new_empty(0)
+            if done == len(given.ids):
+                return rows[:done]
+            self.reserve(int(self._limit * _GROWTH))
+
+    def _merge_on_two_cores(self, given: _Sightings, first: _Sightings, second: _Sightings) -> Array:
+        """One core can wait for only so many cache misses at once. New ids change the map, so they go last, alone."""
+        theirs: list[Array] = []
+        other = threading.Thread(target=lambda: theirs.append(self._merge(second, insert=False)), daemon=True)
+        other.start()  # a new one each time, since a pool's thread would not survive a fork
+        try:
+            own = self._merge(first, insert=False)
+        finally:
+            other.join()
+        rows = np.concatenate([own, theirs[0]])
+        if len(new := np.flatnonzero(rows < 0)):
+            rows[new] = self._merge(given.take(new, new.searchsorted(given.offsets)))
+        return rows
+
+    def _hashed(self, tables: Array, offsets: Array, ids: Array) -> tuple[Array, Array, Array, Array]:
+        runs = tables, offsets, ids, _padded(ids)
         kernels.hash_keys(self.seed, *runs)
         return runs
 

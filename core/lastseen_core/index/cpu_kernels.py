@@ -161,7 +161,8 @@ def merge(
 ) -> tuple[int, int, int]:
     """Merge from `start` until the end, or until a new id finds no row below `limit`.
 
-    Empty `timestamps` or `counts` stand for none. Returns where it stopped, the new top and the free rows left.
+    Empty `timestamps` or `counts` stand for none. With a negative `limit` and no `free` rows, new ids are passed over
+    and get row -1. Returns where it stopped, the new top and the free rows left.
     """
     spare = len(free)
     for at in range(start - 2 * AHEAD, start):
@@ -179,6 +180,9 @@ def merge(
                 elif top < limit:
                     row = top
                     top += 1
+                elif limit < 0:
+                    rows[_u(at)] = -1
+                    continue
                 else:
                     return at, top, spare
                 _enter(buckets, mask, hashes[_u(at)], row)
