@@ -65,7 +65,7 @@ class Rounds:
             cause = f"the latest round is {self.latest}, so the model was reset or its store went back"
         elif cursor + 1 < self.first_kept:
             cause = f"rounds before {self.first_kept} are no longer kept"
-        elif stamp is not None and (known := self.summary(cursor)) and known.stamp != stamp:
+        elif stamp is not None and cursor and not ((known := self.summary(cursor)) and known.stamp == stamp):
             cause = "that round has another stamp, so the model was reset or its store went back"
         else:
             return self.summaries[len(self.summaries) - (self.latest - cursor) :]

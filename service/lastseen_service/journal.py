@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lastseen_core import wire
 from lastseen_core.entry import Entry
-from lastseen_core.errors import LastseenError, from_slug
+from lastseen_core.errors import Damaged, LastseenError, from_slug
 from lastseen_core.wire import Document
 from lastseen_service.stores.base import APPENDED, Log, Stored, commits
 
@@ -40,7 +40,8 @@ class Header(NamedTuple):
         return cls(Entry(*fields["entry"]), fields["bodies"], fields["weight"], fields["wants_reply"])
 
 
-def append(log: Log, token: str, entry: Entry, bodies: Sequence[Document], *, wants_reply: bool = False) -> bool:
+def append(log: Log, token: str, entry: Entry, bodies: Sequence[Document], *, wants_reply: bool = False) -> int:
+    """The entry's position, or 0 if the log is gone."""
     sealed = [wire.seal(body) for body in bodies]
     sizes = list(map(len, sealed))
     weight = _ENTRY_WEIGHT + len(entry.settings) + sum(sizes)
@@ -81,7 +82,11 @@ class Status(NamedTuple):
 
     @classmethod
     def unseal(cls, data: bytes | None) -> "Status":
-        return cls() if data is None else cls(**wire.unseal(data, "a worker's status"))
+        """One that is missing or damaged is no loss, since the worker writes another within a second."""
+        try:
+            return cls(**wire.unseal(data))
+        except Damaged:
+            return cls()
 
 
 def status_name(partition: int) -> str:

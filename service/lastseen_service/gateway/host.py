@@ -1,7 +1,7 @@
 """The API's calls, carried out through a store."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from lastseen_core.entry import Entry, Registration
@@ -52,11 +52,13 @@ class StoreHost:
     def ask(self, name: str, model: Registration, entry: Entry, body: Document) -> list[Document]:
         log, partitions = self.log(name, model), model.settings.partitions
         health = self._health(name, log, model)
-        token = self._append(name, log, entry, [body] * partitions if body else [], wants_reply=True)
-        started = heard = time.monotonic()
-        replies = []
-        for number in range(partitions):
-            while (data := self.store.take_reply(journal.reply_name(token, number), 0.5)) is None:
+
+        def waiting(number: int) -> Iterator[None]:
+            """Goes on for as long as the partition's worker gives signs of life."""
+            nonlocal health
+            heard = time.monotonic()
+            while True:
+                yield
                 before, health, now = health, self._health(name, log, model), time.monotonic()
                 if health.commits[number] != before.commits[number]:
                     heard = now
@@ -66,7 +68,18 @@ class StoreHost:
                     raise Unavailable(f"no worker is serving partition {number} of model {name!r}; start one")
                 if now > started + REPLY_SECONDS:
                     raise Unavailable(f"model {name!r} gave no answer in {REPLY_SECONDS} s; its worker is behind")
-            replies.append(data)
+
+        started, first = time.monotonic(), health
+        for number in range(partitions if first.backlog > self.max_backlog else 0):
+            for _ in waiting(number):  # a full log grows only while its workers are alive
+                if health.commits[number] != first.commits[number]:
+                    break
+                time.sleep(0.1)
+        token = self._append(name, log, entry, [body] * partitions if body else [], wants_reply=True)
+        replies = []
+        for number in range(partitions):
+            tries = (self.store.take_reply(journal.reply_name(token, number), 0.5) for _ in waiting(number))
+            replies.append(next(filter(None, tries)))
         return list(map(journal.open_reply, replies))
 
     def log(self, name: str, model: Registration) -> Log:

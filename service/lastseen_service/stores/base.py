@@ -25,6 +25,15 @@ class Stored(NamedTuple):
     header: bytes
 
 
+class Seen(NamedTuple):
+    """What a lease's holder knows to be in the store. If any of it is missing, the store went back."""
+
+    commits: int
+    position: int = 0
+    """Of the latest entry that it has taken up, or 0."""
+    token: str = ""
+
+
 class Log(Protocol):
     """All that is kept of one model: entries in order, a few small values, and each partition's blobs."""
 
@@ -32,8 +41,8 @@ class Log(Protocol):
 
     def drop(self) -> None: ...
 
-    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> bool:
-        """Store `bodies[p]` as the blob `token` of partition `p`, then the entry. False if the log is gone."""
+    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> int:
+        """Store `bodies[p]` as the blob `token` of partition `p`, then the entry. Its position, or 0 with no log."""
 
     def read(self, after: int, limit: int, wait: float = 0) -> list[Stored]:
         """The entries that follow a position, waiting up to `wait` seconds for the first."""
@@ -45,12 +54,12 @@ class Log(Protocol):
         """Take the lease if it has run out or `owner` had it. Returns the count of commits, or None."""
 
     def commit(
-        self, partition: int, fence: str, seen: int, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
+        self, partition: int, fence: str, seen: Seen, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
     ) -> int | None:
         """Renew the lease, set or delete values, and delete the entries before `trim`: all of it, or none.
 
-        Returns the new count of commits. Returns None if the lease has another fence, or if the count is below
-        `seen`, which means that the store went back.
+        Returns the new count of commits. Returns None if the lease has another fence, or if the store lacks what
+        was `seen`.
         """
 
     def put(self, partition: int, name: str, data: bytes) -> None: ...

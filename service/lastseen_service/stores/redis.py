@@ -15,7 +15,7 @@ and never passes through Lua.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lastseen_service.stores.base import APPENDED, REPLY_SECONDS, Stored, commits, slices
+from lastseen_service.stores.base import APPENDED, REPLY_SECONDS, Seen, Stored, commits, slices
 from lastseen_service.stores.redis_connection import Connection
 
 _MODELS = "lastseen:models"
@@ -43,12 +43,16 @@ return redis.call('HINCRBY', KEYS[1], counter, 1)
 
 _COMMIT = f"""{_LEASE}
 if held[2] ~= fence or tonumber(held[4]) < tonumber(ARGV[5]) then return false end
+if ARGV[6] ~= '0' then
+    local entry = redis.call('XRANGE', KEYS[2], '0-' .. ARGV[6], '0-' .. ARGV[6])[1]
+    if not entry or entry[2][1] ~= ARGV[7] then return false end
+end
 redis.call('HSET', KEYS[1], lease .. '/ends', ends)
-for at = 7, #ARGV, 2 do
+for at = 9, #ARGV, 2 do
     if ARGV[at + 1] == '' then redis.call('HDEL', KEYS[1], ARGV[at])
     else redis.call('HSET', KEYS[1], ARGV[at], ARGV[at + 1]) end
 end
-if ARGV[6] ~= '0' then redis.call('XTRIM', KEYS[2], 'MINID', '0-' .. ARGV[6]) end
+if ARGV[8] ~= '0' then redis.call('XTRIM', KEYS[2], 'MINID', '0-' .. ARGV[8]) end
 return redis.call('HINCRBY', KEYS[1], counter, 1)
 """
 
@@ -114,7 +118,7 @@ class RedisLog:
             for key in self._blobs[1:]:
                 client.unlink(key)
 
-    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> bool:
+    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> int:
         with self._redis.use() as client:
             if len(bodies) > 1:
                 elsewhere = client.pipeline(transaction=False)
@@ -126,10 +130,10 @@ class RedisLog:
                 together.hset(self._blobs[0], token, bodies[0])
             together.hincrby(self._values, APPENDED, weight)
             together.xadd(self._entries, {token: header}, id="0-*", nomkstream=True)
-            if together.execute()[-1] is not None:
-                return True
+            if (position := together.execute()[-1]) is not None:
+                return int(position[2:])
         self.drop()
-        return False
+        return 0
 
     def read(self, after: int, limit: int, wait: float = 0) -> list[Stored]:
         with self._redis.use() as client:
@@ -152,10 +156,10 @@ class RedisLog:
         return self._lease(_ACQUIRE, partition, fence, seconds, owner)
 
     def commit(
-        self, partition: int, fence: str, seen: int, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
+        self, partition: int, fence: str, seen: Seen, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
     ) -> int | None:
         pairs = [part for name, value in values.items() for part in (name, value or b"")]
-        return self._lease(_COMMIT, partition, fence, seconds, seen, trim, *pairs)
+        return self._lease(_COMMIT, partition, fence, seconds, *seen, trim, *pairs)
 
     def put(self, partition: int, name: str, data: bytes) -> None:
         with self._redis.use() as client:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
@@ -25,16 +25,17 @@ class Connection:
             if "@" in parts.path + parts.query + parts.fragment and parts.scheme != "unix":
                 raise ValueError  # part of a password would be taken for the host, and shown
             self.address = parts.netloc.rpartition("@")[2] or parts.path
-            self._password = unquote(parts.password or "")
+            in_query = [value for key, value in parse_qsl(parts.query) if key.endswith("password")]
+            self._passwords = sorted(filter(None, [unquote(parts.password or ""), *in_query]), key=len, reverse=True)
             self._client = _client(url)
-        except (ValueError, IndexError):
+            with self.use() as client:  # an unknown option shows only now
+                if client.info("cluster").get("cluster_enabled"):
+                    self._client = redis.RedisCluster.from_url(url, **_options())
+        except (ValueError, IndexError, TypeError):
             raise InvalidInput(
-                f"the Redis URL is malformed; it starts with {_SCHEMES}, and special characters in a password are "
-                "percent-encoded"
+                f"the Redis URL is malformed; it starts with {_SCHEMES}, its options are those of redis-py, and "
+                "special characters in a password are percent-encoded"
             ) from None
-        with self.use() as client:
-            if client.info("cluster").get("cluster_enabled"):
-                self._client = redis.RedisCluster.from_url(url, **_options())
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Any]:
@@ -42,7 +43,8 @@ class Connection:
             yield self._client
         except (redis.RedisError, RedisClusterException, OSError) as error:
             cause = str(error).rpartition("caused error: ")[2]  # a pipeline's error quotes its payload first
-            cause = cause.replace(self._password, "***") if self._password else cause
+            for password in self._passwords:
+                cause = cause.replace(password, "***")
             raise Unavailable(f"cannot use Redis at {self.address}: {cause:.200}") from None
 
     def check_durability(self, accept_data_loss: bool) -> None:

@@ -1,19 +1,22 @@
 """The embedded store: SQLite in a folder, shared by the processes of one machine.
 
-Replies have a file of their own, which is never synced, so that a read does not wait for the disk twice.
+Replies have a file of their own, whose commits are not synced, so that a read does not wait for the disk twice.
 """
 
 import contextlib
+import functools
+import queue
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lastseen_core.errors import Damaged, Unavailable
 from lastseen_core.wire import FORMAT
-from lastseen_service.stores.base import APPENDED, REPLY_SECONDS, Stored, commits, slices
+from lastseen_service.stores.base import APPENDED, REPLY_SECONDS, Seen, Stored, commits, slices
 
 T = TypeVar("T")
 
@@ -27,14 +30,20 @@ _TABLES = {
 _REPLY_TABLES = {"replies": "name TEXT, slice INTEGER, ends REAL, data BLOB, PRIMARY KEY (name, slice)"}
 _ADD = "INSERT INTO vals VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = value + excluded.value RETURNING value"
 _PUT = "INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?)"
+_CONNECTIONS = 8
+_QUIET_SECONDS = 0.5
+_POLL_SECONDS = 0.02
 
 
 class _Database:
-    """One file, with a connection for each thread."""
+    """One file. Threads share a few connections, since each costs file descriptors and a cache."""
 
     def __init__(self, path: Path, tables: dict[str, str], synchronous: str) -> None:
         self._path, self._synchronous = path, synchronous
-        self._local, self._writer = threading.local(), threading.Lock()
+        self._writer = threading.Lock()
+        self._idle: queue.LifoQueue[sqlite3.Connection | None] = queue.LifoQueue()
+        for _ in range(_CONNECTIONS):
+            self._idle.put(None)
         with self.write() as connection:
             if (version := connection.execute("PRAGMA user_version").fetchone()[0]) not in (0, FORMAT):
                 raise Damaged(f"{path} has format {version}, but this lastseen reads format {FORMAT}; upgrade it")
@@ -43,6 +52,7 @@ class _Database:
                 connection.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
 
     def query(self, sql: str, *parameters: Any) -> list[Any]:
+        """Sees only what is committed, even inside `write`."""
         with self._connection() as connection:
             return connection.execute(sql, parameters).fetchall()
 
@@ -61,26 +71,64 @@ class _Database:
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
+        connection = self._idle.get()
         try:
-            if not hasattr(self._local, "connection"):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                connection = sqlite3.connect(self._path, timeout=30, isolation_level=None)
-                if not connection.execute("PRAGMA page_count").fetchone()[0]:
-                    connection.executescript("PRAGMA page_size = 32768; PRAGMA auto_vacuum = INCREMENTAL")
-                connection.executescript(
-                    f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {self._synchronous}; PRAGMA fullfsync = ON;"
-                    "PRAGMA secure_delete = OFF; PRAGMA wal_autocheckpoint = 512; PRAGMA journal_size_limit = 33554432"
-                )
-                self._local.connection = connection
-            yield self._local.connection
+            connection = connection or self._connect()
+            yield connection
         except (sqlite3.Error, OSError) as error:
             raise Unavailable(f"cannot use {self._path}: {error}") from None
+        finally:
+            self._idle.put(connection)
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        connection = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
+        if not connection.execute("PRAGMA page_count").fetchone()[0]:
+            connection.executescript("PRAGMA page_size = 32768; PRAGMA auto_vacuum = INCREMENTAL")
+        connection.executescript(
+            f"PRAGMA journal_mode = WAL; PRAGMA synchronous = {self._synchronous}; PRAGMA fullfsync = ON;"
+            "PRAGMA secure_delete = OFF; PRAGMA wal_autocheckpoint = 512; PRAGMA journal_size_limit = 33554432"
+        )
+        return connection
+
+
+class _Bells:
+    """One thread watches for new entries on behalf of all quiet logs, and ends when none is waiting."""
+
+    def __init__(self, database: _Database) -> None:
+        self._database, self._watching = database, threading.Lock()
+        self._waiting: weakref.WeakValueDictionary[str, threading.Event] = weakref.WeakValueDictionary()
+
+    def wait(self, uid: str, look: Callable[[], T], seconds: float) -> T:
+        """A ring that is missed costs only time."""
+        bell = self._waiting.setdefault(uid, threading.Event())
+        bell.clear()
+        if self._watching.acquire(blocking=False):
+            threading.Thread(target=self._watch, daemon=True).start()
+        if found := look():
+            return found
+        bell.wait(seconds)
+        return look()
+
+    def _watch(self) -> None:
+        sql = "SELECT rowid, log FROM entries WHERE rowid >= min(?, (SELECT max(rowid) FROM entries)) ORDER BY rowid"
+        newest = (2**62, "")
+        with contextlib.suppress(Unavailable):
+            while self._waiting:
+                rows = self._database.query(sql, newest[0])
+                for row in rows:
+                    if row != newest and (bell := self._waiting.get(row[1])):
+                        bell.set()
+                newest, bell = rows[-1] if rows else newest, None
+                time.sleep(_POLL_SECONDS)
+        self._watching.release()
 
 
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
         self._database = _Database(folder / "lastseen.sqlite", _TABLES, "FULL")
-        self._replies = _Database(folder / "replies.sqlite", _REPLY_TABLES, "OFF")
+        self._replies = _Database(folder / "replies.sqlite", _REPLY_TABLES, "NORMAL")
+        self._bells = _Bells(self._database)
 
     def names(self) -> list[str]:
         return [name for (name,) in self._database.query("SELECT name FROM models ORDER BY name")]
@@ -99,7 +147,7 @@ class SqliteStore:
         return True
 
     def log(self, name: str, uid: str, partitions: int) -> "SqliteLog":
-        return SqliteLog(self._database, uid)
+        return SqliteLog(self._database, self._bells, uid)
 
     def reply(self, name: str, data: bytes) -> None:
         rows = [(name, at, time.time() + REPLY_SECONDS, piece) for at, piece in enumerate(slices(data))]
@@ -119,8 +167,8 @@ class SqliteStore:
 
 
 class SqliteLog:
-    def __init__(self, database: _Database, uid: str) -> None:
-        self._database, self._uid = database, uid
+    def __init__(self, database: _Database, bells: _Bells, uid: str) -> None:
+        self._database, self._bells, self._uid = database, bells, uid
         self._active = time.monotonic()
 
     def create(self, first: Stored) -> None:
@@ -133,18 +181,20 @@ class SqliteLog:
                 connection.execute(f"DELETE FROM {table} WHERE log = ?", (self._uid,))
         self._database.shrink()
 
-    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> bool:
+    def append(self, token: str, header: bytes, bodies: Sequence[bytes], weight: int) -> int:
         with self._database.write() as connection:
             if (last := self._last()) is None:
-                return False
+                return 0
             connection.executemany(_PUT, [(self._uid, part, token, body) for part, body in enumerate(bodies)])
             connection.execute("INSERT INTO entries VALUES (?, ?, ?, ?)", (self._uid, last + 1, token, header))
             connection.execute(_ADD, (self._uid, APPENDED, weight)).fetchall()
-        return True
+        return int(last) + 1
 
     def read(self, after: int, limit: int, wait: float = 0) -> list[Stored]:
         sql = "SELECT position, token, header FROM entries WHERE log = ? AND position > ? ORDER BY position LIMIT ?"
-        rows = _poll(lambda: self._database.query(sql, self._uid, after, limit), wait, self._active)
+        look = functools.partial(self._database.query, sql, self._uid, after, limit)
+        quiet = wait and time.monotonic() > self._active + _QUIET_SECONDS
+        rows = self._bells.wait(self._uid, look, wait) if quiet else _poll(look, wait, self._active)
         if rows and wait:
             self._active = time.monotonic()
         return [Stored(*row) for row in rows]
@@ -165,10 +215,13 @@ class SqliteLog:
             return int(connection.execute(_ADD, (self._uid, commits(partition), 1)).fetchall()[0][0])
 
     def commit(
-        self, partition: int, fence: str, seen: int, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
+        self, partition: int, fence: str, seen: Seen, seconds: float, values: Mapping[str, bytes | None], trim: int = 0
     ) -> int | None:
         with self._database.write() as connection:
-            if int(self.values([commits(partition)]).get(commits(partition), 0)) < seen:
+            if int(self.values([commits(partition)]).get(commits(partition), 0)) < seen.commits:
+                return None
+            sql = "SELECT token FROM entries WHERE log = ? AND position = ?"
+            if seen.position and _first(self._database.query(sql, self._uid, seen.position)) != seen.token:
                 return None
             sql = "UPDATE leases SET ends = ? WHERE log = ? AND part = ? AND fence = ?"
             if not connection.execute(sql, (time.time() + seconds, self._uid, partition, fence)).rowcount:
@@ -211,5 +264,5 @@ def _poll(look: Callable[[], T], wait: float, active: float) -> T:
     """SQLite cannot wake another process. Look often just after `active`, and seldom once things are quiet."""
     deadline = time.monotonic() + wait
     while not (found := look()) and (now := time.monotonic()) < deadline:
-        time.sleep(min(max((now - active) / 20, 0.0003), 0.025))
+        time.sleep(min(max((now - active) / 20, 0.0003), _POLL_SECONDS))
     return found

@@ -51,7 +51,7 @@ class Keeper(threading.Thread):
         self.stopping = threading.Event()
         self._duty, self._registration = duty, registration
         self._log = duty.store.log(model, self.uid, registration.settings.partitions)
-        self._witness: Witness | None = None
+        self._witness = Witness(self.uid)
         self._status = Status()
         self._facts: bytes | None = None
         self._beat_now = threading.Event()
@@ -65,6 +65,8 @@ class Keeper(threading.Thread):
                     return self._log.drop()  # a snapshot may have been under way when the gateway dropped it
                 if lease := Lease.acquire(self._log, self.number, self._duty.owner):
                     self._hold(lease)
+                else:
+                    self._witness.testify(self._log)  # the new holder may know nothing of what was lost
             except Displaced as reason:
                 logger.info("%s: dropping the state in memory: %s", self.name, reason)
             except Unavailable:
@@ -99,11 +101,8 @@ class Keeper(threading.Thread):
             lease.commit({name: self._status.seal()}, seconds=0)
 
     def _serve(self, lease: Lease, over: threading.Event) -> None:
-        if self._witness:
-            self._witness.testify(self._log)
-            self._witness = None
         started = active = noted = time.monotonic()
-        partition = Partition(self._duty.store, self._registration, lease, self._duty.kernels)
+        partition = Partition(self._duty.store, self._registration, lease, self._duty.kernels, self._witness)
         logger.info("%s: loaded %d ids in %.1f s", self.name, len(partition.model.tables), time.monotonic() - started)
         saving: Future[None] | None = None
         with ThreadPoolExecutor(1) as saver:
@@ -120,8 +119,6 @@ class Keeper(threading.Thread):
                 except Unavailable as error:
                     logger.warning("%s: %s", self.name, error)
                     self.stopping.wait(_BEAT_SECONDS)
-                finally:
-                    self._witness = partition.witness
                 if partition.mark != before:
                     active = time.monotonic()
                 elif noted <= active:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 
 from lastseen_service.journal import new_token
-from lastseen_service.stores.base import Log
+from lastseen_service.stores.base import Log, Seen
 
 LEASE_SECONDS = 4.0
 
@@ -18,6 +18,8 @@ class Lease:
 
     def __init__(self, log: Log, partition: int, fence: str, commits: int) -> None:
         self.log, self.partition, self.fence = log, partition, fence
+        self.entry = 0, ""
+        """The position and token of the entry that the holder has reached. No commit outlives its loss."""
         self._commits = commits
         self._lock = threading.Lock()
 
@@ -29,7 +31,9 @@ class Lease:
 
     def commit(self, values: Mapping[str, bytes | None], *, trim: int = 0, seconds: float = LEASE_SECONDS) -> None:
         with self._lock:
-            commits = self.log.commit(self.partition, self.fence, self._commits, seconds, values, trim)
+            commits = self.log.commit(
+                self.partition, self.fence, Seen(self._commits, *self.entry), seconds, values, trim
+            )
             if commits is None:
                 raise Displaced("the lease has passed on, or the store went back")
             self._commits = commits

@@ -7,11 +7,10 @@ import functools
 import logging
 import secrets
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from lastseen_core import snapshot, wire
 from lastseen_core.entry import READS, Entry, Registration
-from lastseen_core.errors import Conflict, Damaged, HistoryLost, InvalidInput, LastseenError
+from lastseen_core.errors import Conflict, Damaged, HistoryLost, InvalidInput, LastseenError, Unavailable
 from lastseen_core.index import Kernels
 from lastseen_core.model import Model
 from lastseen_core.wire import Document
@@ -27,31 +26,44 @@ _ENTRIES_AT_ONCE = 256
 _BYTES_AT_ONCE = 2 << 20
 
 
-class Witness(NamedTuple):
-    """The last change that a worker applied. If the log no longer holds it, the store went back."""
+class Witness:
+    """The last change that a worker applied, under any lease. If the log no longer holds it, the store went back."""
 
-    mark: Mark
-    round: int
+    def __init__(self, uid: str) -> None:
+        self._position, self._token, self._round = 1, uid, 0
+        self.rewound = 0
+        """The position of the entry that last told of lost history."""
+
+    def saw(self, mark: Mark, latest_round: int) -> None:
+        self._round = max(self._round, latest_round)
+        if mark.position >= self._position:
+            self._position, self._token = mark[:2]
 
     def testify(self, log: Log) -> None:
         """Tell every partition, through the log, if history was lost."""
-        found = log.read(self.mark.position - 1, 1)
-        if not found or (found[0].position == self.mark.position and found[0].token != self.mark.token):
-            logger.error("the store went back: it lost log entry %d and perhaps more", self.mark.position)
-            journal.append(log, journal.new_token(), Entry("rewound", {"past": self.round}, 0, "{}"), [])
+        found = log.read(self._position - 1, 1)
+        if not found or (found[0].position == self._position and found[0].token != self._token):
+            token = journal.new_token()
+            if position := journal.append(log, token, Entry("rewound", {"past": self._round}, 0, "{}"), []):
+                logger.error("the store went back: it lost log entry %d and perhaps more", self._position)
+                self._position, self._token, self.rewound = position, token, position
 
 
 class Partition:
-    def __init__(self, store: Store, registration: Registration, lease: Lease, kernels: Kernels) -> None:
+    def __init__(
+        self, store: Store, registration: Registration, lease: Lease, kernels: Kernels, witness: Witness
+    ) -> None:
+        witness.testify(lease.log)
+        self._lease, self._witness = lease, witness
         self._store, self._log, self._number = store, lease.log, lease.partition
         self._partitions = registration.settings.partitions
         self._vault = Vault(lease, registration.uid, self._partitions)
         name = journal.status_name(self._number)
         self._answered = Status.unseal(self._log.values([name]).get(name)).position
         self._unsent: tuple[str, bytes] | None = None
-        self.witness: Witness | None = None
         self.model, self.mark = self._recover(kernels)
         self._saved = self.mark
+        witness.saw(self.mark, self.model.rounds.latest)
 
     @property
     def unsaved(self) -> int:
@@ -66,13 +78,18 @@ class Partition:
         """Apply the entries that are there, yielding after each. After `Unavailable` it is safe to call again."""
         self._send()
         entries = self._log.read(self.mark.position, _ENTRIES_AT_ONCE, wait)
+        if self.mark.position < self._witness.rewound:
+            self._witness.testify(self._log)  # the store may have lost that entry too
         if [stored[:2] for stored in self._log.read(self.mark.position - 1, 1)] != [self.mark[:2]]:
             raise Displaced(f"log entry {self.mark.position} is no longer the one that was applied")
         for stored, header, body in self._with_bodies(entries):
+            self._lease.entry = stored[:2]
             outcome = self._apply(stored, header, body)
+            if stored.position < self._witness.rewound:  # it may hold a round number that was given out before
+                outcome = Unavailable("the store went back during this request; send it again")
             self.mark = Mark(stored.position, stored.token, self.mark.applied + header.weight)
             if header.entry.operation not in READS:
-                self.witness = Witness(self.mark, self.model.rounds.latest)
+                self._witness.saw(self.mark, self.model.rounds.latest)
             if header.wants_reply and stored.position > self._answered:
                 self._unsent = journal.reply_name(stored.token, self._number), journal.seal_reply(outcome)
                 self._send()
@@ -118,12 +135,13 @@ class Partition:
     def _apply(self, stored: Stored, header: Header, body: bytes | None) -> Document | LastseenError:
         entry, reads = header.entry, header.entry.operation in READS
         if reads and stored.position <= self._answered:
-            entry, arrays = entry._replace(operation="nothing", arguments={}), {}
-        else:
-            arrays = wire.unseal(body, f"the body of log entry {stored.position}") if header.bodies else {}
+            return self.model.apply(entry._replace(operation="nothing", arguments={}), {})
         try:
+            arrays = wire.unseal(body, f"the body of log entry {stored.position}") if header.bodies else {}
             return self.model.apply(entry, arrays)
         except (Conflict, HistoryLost, InvalidInput, Damaged) as refusal:
             if not header.wants_reply or (isinstance(refusal, Damaged) and not reads):
                 raise
+            if isinstance(refusal, Damaged):
+                self._lease.commit({})  # a blob is also missing when a later holder has deleted it
             return refusal

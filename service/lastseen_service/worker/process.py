@@ -3,6 +3,7 @@
 import logging
 import signal
 import threading
+import time
 from pathlib import Path
 
 import torch
@@ -20,6 +21,7 @@ from lastseen_service.worker.options import WorkerOptions
 logger = logging.getLogger("lastseen.worker")
 
 _SCAN_SECONDS = 0.1
+_SWEEP_SECONDS = 2.0
 
 
 class Worker:
@@ -31,6 +33,8 @@ class Worker:
         self._options, self._limit = options, options.max_memory or default_limit(kernels.device)
         self._duty = Duty(store, kernels, options.owner or new_token(), options.snapshot_bytes, self._room)
         self._keepers: list[Keeper] = []
+        self._names: list[str] = []
+        self._sweep_due = 0.0
         logger.info(
             "worker %d/%d runs %s kernels on %s", options.shard.number, options.shard.of, kernels.name, kernels.device
         )
@@ -58,10 +62,14 @@ class Worker:
             keeper.join()
 
     def _scan(self) -> None:
+        """A new name or a keeper's end shows most changes, so with many models all are seldom read."""
         store, options = self._duty.store, self._options
-        self._keepers = [keeper for keeper in self._keepers if keeper.is_alive()]
+        names, alive = store.names(), [keeper for keeper in self._keepers if keeper.is_alive()]
+        if (names, alive) == (self._names, self._keepers) and time.monotonic() < self._sweep_due:
+            return
+        self._keepers = alive
         kept = {(keeper.uid, keeper.number) for keeper in self._keepers}
-        for name in store.names():
+        for name in names:
             if (data := store.registration(name)) is None:
                 continue
             try:
@@ -72,6 +80,7 @@ class Worker:
                 if options.shard.holds(name, number) and (registration.uid, number) not in kept:
                     self._keepers.append(keeper := Keeper(self._duty, name, registration, number))
                     keeper.start()
+        self._names, self._sweep_due = names, time.monotonic() + min(len(names) / 50, _SWEEP_SECONDS)
 
     def _room(self) -> int:
         return self._limit - sum(keeper.nbytes for keeper in self._keepers)

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lastseen_core import wire
-from lastseen_core.errors import Damaged
+from lastseen_core.errors import Damaged, Unavailable
 from lastseen_core.wire import Document
 from lastseen_service.journal import token_age
 from lastseen_service.stores.base import slices
-from lastseen_service.worker.lease import Lease
+from lastseen_service.worker.lease import Displaced, Lease
 
 _ORPHAN_SECONDS = 3600  # a body is written just before its entry; this long after, the entry is never coming
 
@@ -54,6 +54,9 @@ class Vault:
         pieces = {f"round/{self._lease.fence}/{number}/{at}": piece for at, piece in enumerate(slices(wire.seal(ids)))}
         for name, piece in pieces.items():
             self._log.put(self._partition, name, bytes(piece))
+        self._lease.commit({})  # from here on, a store that goes back past the pieces refuses the pointer
+        if any(self._log.get(self._partition, [name]) == [None] for name in pieces):
+            raise Displaced(f"the store went back while round {number} was being stored")
         self._lease.commit({self._round_name(number): wire.seal({"blobs": list(pieces)})})
 
     def load(self, saved: Saved) -> Iterator[Document]:
@@ -66,10 +69,14 @@ class Vault:
         """Empties `chunks` as it goes, so that each one's memory is freed once it is stored."""
         prefix, blobs, nbytes = f"snapshot/{self._lease.fence}/{mark.position}", 0, 0
         chunks.append(head.copy)
-        while chunks:
-            data = wire.seal(chunks.pop(0 if blobs else -1)())
-            self._log.put(self._partition, f"{prefix}/{blobs}", data)
-            blobs, nbytes = blobs + 1, nbytes + len(data)
+        try:
+            while chunks:
+                data = wire.seal(chunks.pop(0 if blobs else -1)())
+                self._log.put(self._partition, f"{prefix}/{blobs}", data)
+                blobs, nbytes = blobs + 1, nbytes + len(data)
+        except Unavailable:  # if the store is full, half a snapshot must not keep it so
+            self._log.delete(self._partition, [f"{prefix}/{at}" for at in range(blobs + 1)])
+            raise
         self._replace([Saved(mark, head["first_kept"], prefix, blobs, nbytes), self.snapshots[0]])
 
     def _replace(self, snapshots: list[Saved]) -> None:
@@ -78,7 +85,10 @@ class Vault:
         Blobs are listed before the commit. If it succeeds, the lease was ours all along, so none of those listed can be
         the unfinished work of a later holder.
         """
+        self._lease.commit({})  # as in `keep`
         floor, blobs = snapshots[-1], self._log.blobs(self._partition)
+        if sum(name.startswith(f"{snapshots[0].prefix}/") for name in blobs) < snapshots[0].blobs:
+            raise Displaced("the store went back while a snapshot was being stored")
         positions, values = self._positions(), self._log.values()
         others = [self._manifest(values, other)[-1] for other in range(self._partitions) if other != self._partition]
         rounds = {
