@@ -1,0 +1,49 @@
+"""One contract, for both stores and for the simulation's."""
+
+import secrets
+import time
+
+import pytest
+
+from lastseen_service.stores import Location
+from lastseen_service.stores.base import APPENDED, Seen, Stored
+from tests.simulation.store import MemoryStore
+
+
+@pytest.fixture(params=["sqlite", "redis", "memory"])
+def store(request, tmp_path):
+    if request.param == "redis":
+        return Location(redis_url=request.getfixturevalue("redis_server").url).open()
+    return Location(tmp_path).open() if request.param == "sqlite" else MemoryStore(time.time)
+
+
+@pytest.fixture
+def log(store):
+    log = store.log("contract", secrets.token_hex(8), 2)
+    log.create(Stored(1, "first", b"h"))
+    yield log
+    log.drop()
+
+
+def test_entries_keep_their_order_and_bodies_until_the_log_is_dropped(log):
+    assert [log.append(token, b"h", [b"0", b"1"], 5) for token in "ab"] == [2, 3]
+    assert log.read(1, 1) == [Stored(2, "a", b"h")]
+    assert (log.get(1, ["b", "c"]), log.values([APPENDED])) == ([b"1", None], {APPENDED: b"10"})
+    log.drop()
+    assert (log.append("c", b"h", [b"0", b"1"], 5), log.acquire(0, "me", "f", 30)) == (0, None)
+    assert (log.read(0, 9), log.values(), log.blobs(0), log.blobs(1)) == ([], {}, [], [])
+
+
+def test_a_commit_needs_the_fence_and_all_that_its_holder_saw(log):
+    log.append("a", b"h", [], 1)
+    assert [log.acquire(0, *who, 30) for who in [("me", "old"), ("you", "x"), ("me", "new")]] == [1, None, 2]
+    for fence, seen in ("old", Seen(1)), ("new", Seen(3)), ("new", Seen(2, 2, "b")), ("new", Seen(2, 3, "a")):
+        assert log.commit(0, fence, seen, 30, {"v": b"1"}, 2) is None
+    assert (log.values(["v"]), len(log.read(0, 9))) == ({}, 2)
+    assert log.commit(0, "new", Seen(2, 2, "a"), 0, {"v": b"1"}, 2) == 3
+    assert (log.values(["v"]), len(log.read(0, 9)), log.acquire(0, "you", "x", 30)) == ({"v": b"1"}, 1, 4)
+
+
+def test_a_reply_is_taken_once(store):
+    store.reply(name := secrets.token_hex(8), b"yes")
+    assert [store.take_reply(name, 0.01) for _ in range(2)] == [b"yes", None]
