@@ -14,7 +14,7 @@ from tests.simulation.oracle import KEPT_ROUNDS
 from tests.simulation.store import MemoryLog
 from tests.simulation.world import Weather, World
 
-SCHEDULES = int(os.environ.get("LASTSEEN_TEST_SCHEDULES", 200))
+SCHEDULES = int(os.environ.get("LASTSEEN_TEST_SCHEDULES", 300))
 LOST_REPLIES, PAUSES, REWINDS = Weather(outage=0.03), Weather(pause=0.01), Weather(rewind=0.03)
 
 

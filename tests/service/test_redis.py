@@ -1,0 +1,163 @@
+"""Redis as operators run it: misconfigured, behind TLS or Sentinel, failing over, and as a cluster."""
+
+import contextlib
+import random
+
+import pytest
+import redis
+import trustme
+
+from lastseen import InvalidInput, LastseenError, Tracker
+from lastseen_service.stores import Location
+from tests import needs
+from tests.client.test_against_reference import play
+from tests.processes import Process, RedisServer, Service, WorkerProcess, free_port, wait_until
+from tests.service.test_faults import Load, post
+
+LOCAL = "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "may_be_accepted"),
+    [("maxmemory-policy", "allkeys-lru", False), ("appendfsync", "everysec", True), ("appendonly", "no", True)],
+)
+def test_a_redis_that_could_lose_data_is_refused(tmp_path, caplog, setting, value, may_be_accepted):
+    with RedisServer(tmp_path, f"--{setting}", value) as server:
+        with pytest.raises(InvalidInput, match=f"has {setting} {value}"):
+            Location(redis_url=server.url).open()
+        with contextlib.nullcontext() if may_be_accepted else pytest.raises(InvalidInput):
+            Location(redis_url=server.url, accept_data_loss=True).open()
+    assert ("a crash can lose" in caplog.text) == may_be_accepted
+
+
+def test_settings_that_cannot_be_read_are_mentioned(tmp_path, caplog):
+    with RedisServer(tmp_path, "--rename-command", "CONFIG", "") as server:
+        assert Location(redis_url=server.url).open().names() == []
+    assert "cannot be read" in caplog.text
+
+
+def test_tls_works_and_no_error_shows_the_password(tmp_path):
+    authority, port, files = trustme.CA(), free_port(), {name: tmp_path / f"{name}.pem" for name in ("ca", "own")}
+    authority.cert_pem.write_to_path(files["ca"])
+    authority.issue_cert(LOCAL).private_key_and_cert_chain_pem.write_to_path(files["own"])
+    tls = (
+        "--tls-port",
+        port,
+        "--tls-cert-file",
+        files["own"],
+        "--tls-key-file",
+        files["own"],
+        "--tls-auth-clients",
+        "no",
+    )
+    with RedisServer(tmp_path, *tls, "--requirepass", "s3cret") as server:
+        store = Location(redis_url=f"rediss://:s3cret@{LOCAL}:{port}?ssl_ca_certs={files['ca']}").open()
+        assert store.swap("m", None, b"registered")
+        assert store.registration("m") == b"registered"
+        untrusted, plain = f"rediss://:s3cret@{LOCAL}:{port}", f"{LOCAL}:{server.port}"
+        for url in untrusted, f"redis://:s3cret2@{plain}", f"redis://:s3cret/@{plain}", f"ftp://:s3cret@{plain}":
+            with pytest.raises(LastseenError) as raised:
+                Location(redis_url=url).open()
+            assert "s3cret" not in str(raised.value)
+
+
+def test_a_stale_replica_that_sentinel_promotes_never_reuses_a_round(tmp_path):
+    with contextlib.ExitStack() as running:
+        primary = running.enter_context(RedisServer(tmp_path / "primary", "--repl-diskless-sync-delay", 0))
+        replica = running.enter_context(RedisServer(tmp_path / "replica", "--replicaof", LOCAL, primary.port))
+        wait_until(lambda: replica.client.info()["master_link_status"] == "up")
+        port, settings = free_port(), tmp_path / "sentinel.conf"
+        settings.write_text(
+            f"bind {LOCAL}\nport {port}\ndir {tmp_path}\nsentinel monitor main {LOCAL} {primary.port} 1\n"
+            "sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 3000\n"
+        )
+        running.enter_context(
+            Process([needs.program("redis-server"), settings, "--sentinel"], tmp_path / "sentinel.log")
+        )
+        wait_until(lambda: "+slave" in (tmp_path / "sentinel.log").read_text())
+        service = running.enter_context(Service(tmp_path, "--redis-url", f"redis+sentinel://{LOCAL}:{port}/main"))
+
+        service.ok("PUT", "m", {"ttl": 10})
+        post(service, "m", [1], 0)
+        service.ok("POST", "m/evictions", {})
+        offset = primary.client.info()["master_repl_offset"]
+        wait_until(lambda: replica.client.info()["master_repl_offset"] >= offset)
+        replica.client.config_set("masterauth", "wrong, so that it cannot come back")
+        primary.client.client_kill_filter(_type="slave")
+        post(service, "m", [2], 20)
+        lost = service.ok("POST", "m/evictions", {})
+        assert (lost["round"], lost["tables"]["a"]["ids"]) == (2, [1])
+        primary.kill()
+
+        described = wait_until(lambda: (reply := service.request("GET", "m")).status == 200 and reply.json())
+        assert (described["clock"], described["sizes"]) == (0, {"a": 1})
+        assert "the store went back" in service.log
+        assert service.ok("POST", "m/evictions", {})["round"] > 2
+        for cursor in 1, 2:
+            assert service.request("GET", f"m/evictions?after={cursor}").status == 410
+
+        replica.client.flushall()
+        assert service.request("GET", "m").status == 404
+        assert service.ok("PUT", "m", {})["uid"] != described["uid"]
+        assert service.request("GET", "m/evictions?after=2").status == 410
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with contextlib.ExitStack() as running:
+        nodes = [
+            running.enter_context(RedisServer(tmp_path / f"node{n}", "--cluster-enabled", "yes")) for n in range(3)
+        ]
+        for number, node in enumerate(nodes):
+            node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 16384 * number // 3, 16384 * (number + 1) // 3 - 1)
+            node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", number + 1)
+        for node in nodes[1:]:
+            node.client.execute_command("CLUSTER", "MEET", LOCAL, nodes[0].port)
+        wait_until(lambda: all(map(is_up, nodes)))
+        yield nodes
+
+
+def is_up(node):
+    try:
+        return "cluster_state:ok" in str(node.client.execute_command("CLUSTER", "INFO"))
+    except redis.RedisError:
+        return False
+
+
+def test_partitions_on_a_cluster_survive_a_gateway_a_worker_and_a_node(cluster, tmp_path):
+    store = "--redis-url", cluster[0].url
+    gateways = [Service(tmp_path, *store, command="gateway") for _ in range(2)]
+    workers = [WorkerProcess(tmp_path, *store, "--shard", f"{n}/2", "--snapshot-after", "100kB") for n in range(2)]
+    with contextlib.ExitStack() as running:
+        for process in gateways + workers:
+            running.callback(process.start(wait=False).kill)
+        for process in gateways + workers:
+            process.wait_ready()
+        with Load([gateway.url for gateway in gateways], partitions=4, ttl=10**9) as load:
+            load.progress(gateways[1])
+            assert all(node.client.keys("*blobs") for node in cluster)
+            gateways[0].kill()
+            workers[1].kill()
+            with Tracker("other", gateways[1].url, partitions=2, ttl=10) as other:
+                other.observe({"a": list(range(100))}, timestamps=0)
+                other.flush()
+            # This round is logged, and applied by one partition alone until the other's worker is back.
+            assert gateways[1].request("POST", "other/removals", {"table": "a", "ids": list(range(50))}).status == 503
+            gateways[0].start()
+            workers[1].start()
+            (whole,) = gateways[0].ok("GET", "other/evictions")["rounds"]
+            assert whole["tables"]["a"]["ids"] == list(range(50))
+            load.progress(gateways[0])
+            cluster[2].kill()
+            cluster[2].start()
+            load.progress(gateways[1])
+
+        with Tracker("played", gateways[0].url, partitions=4) as tracker:
+            play(tracker, random.Random(0), ["ttl", "admit_after"], 40)
+
+        # The clock rule counts a table's ids over all its partitions.
+        gateways[0].ok("PUT", "paused", {"ttl": 10, "partitions": 4})
+        post(gateways[0], "paused", list(range(1500)), 0)
+        post(gateways[1], "paused", [0], 1000)
+        assert "would lose 1,499 of its 1,500" in gateways[0].request("POST", "paused/evictions", {}).json()["detail"]
+        assert gateways[1].ok("POST", "paused/evictions", {"force": True})["tables"]["a"]["ids"] == list(range(1, 1500))
