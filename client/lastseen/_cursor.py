@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lastseen._remote import LONGEST_ANSWER, Remote, chunks, joined
+from lastseen._remote import LONGEST_ANSWER, Remote, joined
 from lastseen_core.columns import Array
 from lastseen_core.errors import HistoryLost
 from lastseen_core.wire import Document
@@ -73,6 +73,8 @@ def _stacked(tables: list[Document]) -> Document:
 def _known(remote: Remote, table: str, ids: Array, timeout: float) -> Array:
     if not len(ids):
         return np.empty(0, bool)
-    replies = [remote.transport.call("lookup", {"table": table, "ids": some}, timeout=timeout) for some in chunks(ids)]
+    replies = [
+        remote.transport.call("lookup", {"table": table, "ids": some}, timeout=timeout) for some in remote.chunks(ids)
+    ]
     found: Array = joined(replies)["found"]
     return found

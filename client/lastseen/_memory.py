@@ -49,11 +49,11 @@ class MemoryHost:
         return True
 
     def tell(self, name: str, model: Registration, entry: Entry, bodies: Sequence[Document]) -> None:
-        for (partition, _), body in zip(self._partitions, bodies, strict=True):
-            partition.apply(entry, body)
+        self.ask(name, model, entry, bodies)
 
-    def ask(self, name: str, model: Registration, entry: Entry, body: Document) -> list[Document]:
-        replies = [partition.apply(entry, body) for partition, _ in self._partitions]
+    def ask(self, name: str, model: Registration, entry: Entry, bodies: Sequence[Document]) -> list[Document]:
+        each = zip(self._partitions, bodies or [{}] * len(self._partitions), strict=True)
+        replies = [partition.apply(entry, body) for (partition, _), body in each]
         for partition, archive in self._partitions:
             while archive and (oldest := next(iter(archive))) < partition.rounds.first_kept:
                 del archive[oldest]

@@ -7,6 +7,7 @@ import numpy as np
 from lastseen._transport import Transport, persist
 from lastseen_core.columns import Array
 from lastseen_core.errors import UnknownModel
+from lastseen_core.limits import MAX_BATCH_IDS
 from lastseen_core.replies import settings_in
 from lastseen_core.requests import Operation
 from lastseen_core.settings import Settings, merge_patch
@@ -64,12 +65,12 @@ class Remote:
         return self.learn(self.call("put", merged))
 
     def for_ids(self, operation: Operation, table: str, ids: Array, **more: object) -> list[Document]:
-        return [self.call(operation, {"table": table, "ids": some, **more}) for some in chunks(ids)]
+        return [self.call(operation, {"table": table, "ids": some, **more}) for some in self.chunks(ids)]
 
-
-def chunks(ids: Array) -> list[Array]:
-    """At least one, and each small enough for a request."""
-    return [ids[at : at + _IDS_PER_CALL] for at in range(0, len(ids) or 1, _IDS_PER_CALL)]
+    def chunks(self, ids: Array) -> list[Array]:
+        """At least one, and each small enough for a request, even if every partition gets a copy."""
+        size = min(_IDS_PER_CALL, MAX_BATCH_IDS // self.settings.partitions)
+        return [ids[at : at + size] for at in range(0, len(ids) or 1, size)]
 
 
 def joined(lookups: list[Document]) -> Document:

@@ -14,7 +14,7 @@ from lastseen._options import ModelOptions, as_json
 from lastseen._producer import Producer
 from lastseen._ranks import Ranks
 from lastseen._reader import Ids, Reader, as_ids, as_time
-from lastseen._remote import PATIENCE, Remote, chunks
+from lastseen._remote import PATIENCE, Remote
 from lastseen._repair import repair
 from lastseen._results import Evictions
 from lastseen._sender import MAX_BLOCKED_SECONDS
@@ -117,7 +117,7 @@ class Tracker(Reader):
     def remove(self, table: str, ids: Ids) -> None:
         """Forget these ids now. They make a round, which the next `evict` returns and followers read."""
         self._settle()
-        for some in chunks(as_ids(ids)):
+        for some in self._remote.chunks(as_ids(ids)):
             self._remote.call("remove", {"table": table, "ids": some}, key=secrets.token_hex(16))
 
     def follower(self) -> Follower:

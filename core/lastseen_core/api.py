@@ -35,8 +35,8 @@ class Host(Protocol):
     def tell(self, name: str, model: Registration, entry: Entry, bodies: Sequence[Document]) -> None:
         """Return once the entry, and one body for each partition, are durable."""
 
-    def ask(self, name: str, model: Registration, entry: Entry, body: Document) -> list[Document]:
-        """Return each partition's reply."""
+    def ask(self, name: str, model: Registration, entry: Entry, bodies: Sequence[Document]) -> list[Document]:
+        """Return each partition's reply. There is a body for each, or for none."""
 
 
 class Api:
@@ -124,7 +124,9 @@ class Api:
 
     def lookup(self, document: object) -> Document:
         model, request = self._model(), requests.IdsRequest.parse(document)
-        return replies.lookup(self._ask(model, "lookup", {"table": request.table}, ids=_ids(request)))
+        places = _dealt(ids := _ids(request), model.settings.partitions)
+        entry, bodies = model.entry("lookup", {"table": request.table}), [{"ids": ids[own]} for own in places]
+        return replies.lookup(self._host.ask(self._name, model, entry, bodies), places)
 
     def remove(self, document: object, key: str | None = None) -> Document:
         model, request, identity = self._model(), requests.IdsRequest.parse(document), self._identity(key)
@@ -188,7 +190,13 @@ class Api:
         return model
 
     def _ask(self, model: Registration, operation: str, arguments: Document, **body: columns.Array) -> list[Document]:
-        return self._host.ask(self._name, model, model.entry(operation, arguments), body)
+        """Every partition gets the whole body, so that all refuse it or none does."""
+        if (copies := model.settings.partitions * sum(map(len, body.values()))) > MAX_BATCH_IDS:
+            raise TooLarge(
+                f"ids would make {copies:,} over all partitions; the limit is {MAX_BATCH_IDS:,}, so split it"
+            )
+        bodies = [body] * model.settings.partitions if body else []
+        return self._host.ask(self._name, model, model.entry(operation, arguments), bodies)
 
     def _describe(self, model: Registration, producers: str | None = None) -> Document:
         return replies.description(self._ask(model, "describe", {"producers": producers}), self._name, model)

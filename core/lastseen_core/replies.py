@@ -115,9 +115,13 @@ def round_(parts: Parts) -> Document:
     return {"round": parts[0]["round"], "now": parts[0]["now"], "stamp": parts[0]["stamp"], "tables": tables}
 
 
-def lookup(parts: Parts) -> Document:
-    """Only the partition that holds an id says anything but zero or false, except of pins."""
-    return {field: np.sum([part[field] for part in parts], 0, dtype=column.dtype) for field, column in parts[0].items()}
+def lookup(parts: Parts, places: Sequence[Any]) -> Document:
+    """`places[p]` says where in the request the ids of partition `p` stood."""
+    joined = {field: np.empty(sum(len(part[field]) for part in parts), own.dtype) for field, own in parts[0].items()}
+    for part, own in zip(parts, places, strict=True):
+        for field, column in joined.items():
+            column[own] = part[field]
+    return joined
 
 
 def export(parts: Parts, settings: Settings) -> Document:

@@ -45,12 +45,12 @@ class StoredHost(MemoryHost):
 
     def tell(self, name, model, entry, bodies):
         try:
-            super().tell(name, model, entry, [wire.unseal(wire.seal(body)) for body in bodies])
+            self.ask(name, model, entry, bodies)
         except Exception as error:
             raise AssertionError(f"an acknowledged {entry} would stop the model") from error
 
-    def ask(self, name, model, entry, body):
-        replies = super().ask(name, model, entry, wire.unseal(wire.seal(body)))
+    def ask(self, name, model, entry, bodies):
+        replies = super().ask(name, model, entry, [wire.unseal(wire.seal(body)) for body in bodies])
         return [wire.unseal(wire.seal({"reply": reply}))["reply"] for reply in replies]
 
     def state(self):

@@ -49,7 +49,7 @@ class StoreHost:
             raise Busy(f"the worker of model {name!r} is at its memory limit; evict, or raise its --max-memory")
         self._append(name, log, entry, bodies, wants_reply=False)
 
-    def ask(self, name: str, model: Registration, entry: Entry, body: Document) -> list[Document]:
+    def ask(self, name: str, model: Registration, entry: Entry, bodies: Sequence[Document]) -> list[Document]:
         log, partitions = self.log(name, model), model.settings.partitions
         health = self._health(name, log, model)
 
@@ -75,7 +75,7 @@ class StoreHost:
                 if health.commits[number] != first.commits[number]:
                     break
                 time.sleep(0.1)
-        token = self._append(name, log, entry, [body] * partitions if body else [], wants_reply=True)
+        token = self._append(name, log, entry, bodies, wants_reply=True)
         replies = []
         for number in range(partitions):
             tries = (self.store.take_reply(journal.reply_name(token, number), 0.5) for _ in waiting(number))

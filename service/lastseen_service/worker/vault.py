@@ -86,7 +86,10 @@ class Vault:
         the unfinished work of a later holder.
         """
         self._lease.commit({})  # as in `keep`
-        floor, blobs = snapshots[-1], self._log.blobs(self._partition)
+        self._lease.commit({})  # from here on, a store that goes back past the chunks refuses the manifest
+        newest, floor, blobs = snapshots[0], snapshots[-1], self._log.blobs(self._partition)
+        if sum(name.startswith(f"{newest.prefix}/") for name in blobs) < newest.blobs:
+            raise Displaced("the store went back while a snapshot was being stored")
         if sum(name.startswith(f"{snapshots[0].prefix}/") for name in blobs) < snapshots[0].blobs:
             raise Displaced("the store went back while a snapshot was being stored")
         positions, values = self._positions(), self._log.values()
