@@ -13,14 +13,8 @@ from lastseen_core.errors import InvalidInput
 from lastseen_core.index import choose
 from lastseen_core.model import Model
 from lastseen_core.requests import Operation
+from lastseen_core.rounds import MemoryArchive
 from lastseen_core.wire import Document
-
-
-class _Rounds(dict[int, Document]):
-    fetch = dict.get
-
-    def keep(self, number: int, ids: Document) -> None:
-        self[number] = ids
 
 
 class MemoryHost:
@@ -30,7 +24,7 @@ class MemoryHost:
 
     def __init__(self) -> None:
         self._registration: Registration | None = None
-        self._partitions: list[tuple[Model, _Rounds]] = []
+        self._partitions: list[tuple[Model, MemoryArchive]] = []
 
     def token(self) -> str:
         return secrets.token_hex(12)
@@ -40,7 +34,7 @@ class MemoryHost:
 
     def swap(self, name: str, old: Registration | None, new: Registration | None) -> bool:
         if old is None or new is None or old.uid != new.uid:
-            archives = [_Rounds() for _ in range(new.settings.partitions if new else 0)]
+            archives = [MemoryArchive() for _ in range(new.settings.partitions if new else 0)]
             self._partitions = [
                 (Model(choose("cpu"), archive, seed=secrets.randbits(62), partition=number), archive)
                 for number, archive in enumerate(archives)

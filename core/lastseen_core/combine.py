@@ -9,12 +9,13 @@ import torch
 from lastseen_core import columns
 from lastseen_core.amax import amax
 from lastseen_core.batch import Batch
-from lastseen_core.index.intrinsics import kernel, mix
+from lastseen_core.index.intrinsics import kernel, mix, prefetch
 from lastseen_core.scores import decay
 from lastseen_core.settings import Settings
 from lastseen_core.spans import union
 
 _u = np.uint64
+_CACHED_SLOTS = 1 << 18
 
 
 def combine(batches: Sequence[Batch], settings: Settings, seed: int) -> Batch:
@@ -74,6 +75,11 @@ def _number(
         counts[found : found + total] = 0
         for run in own:
             for at in range(_u(bounds[run]), _u(bounds[run + 1])):
+                if size > _CACHED_SLOTS and at + _u(32) < _u(len(values)):
+                    prefetch(slots, np.int64(mix(values[at + _u(32)] ^ seed) & mask))
+                    likely = np.int64(slots[mix(values[at + _u(16)] ^ seed) & mask])
+                    prefetch(ids, likely)
+                    prefetch(counts, likely)
                 value = values[at]
                 ids[_u(found)] = value
                 slot = mix(value ^ seed) & mask

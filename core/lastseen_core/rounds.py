@@ -17,6 +17,13 @@ class Archive(Protocol):
     def keep(self, number: int, ids: Document) -> None: ...
 
 
+class MemoryArchive(dict[int, Document]):
+    fetch = dict.get
+
+    def keep(self, number: int, ids: Document) -> None:
+        self[number] = ids
+
+
 class Summary(NamedTuple):
     round: int
     now: int | None

@@ -28,8 +28,7 @@ def scores_at(records: Tensor, now: int, half_life: Tensor) -> Tensor:
 
 def advance(records: Tensor, rows: Tensor, timestamps: Tensor, half_life: Tensor) -> Tensor:
     """Raise last seen, keeping the scores true. Returns the share of a gain at each timestamp that counts now."""
-    last_seen, scores = records[:, LAST_SEEN], stored_scores(records)
-    before = last_seen[rows]
-    after = last_seen.scatter_reduce_(0, rows, timestamps, "amax")[rows]
-    scores[rows] = scores[rows] * decay(before, after, half_life)
+    last_seen, before = records[:, LAST_SEEN], records.index_select(0, rows)
+    after = last_seen.scatter_reduce_(0, rows, timestamps, "amax").gather(0, rows)
+    stored_scores(records).scatter_(0, rows, stored_scores(before) * decay(before[:, LAST_SEEN], after, half_life))
     return decay(timestamps, after, half_life)

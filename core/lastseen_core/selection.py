@@ -51,6 +51,8 @@ def _argsort(key: Tensor, *, stable: bool) -> Tensor:
     if not key.is_cpu or not len(key):
         return key.argsort(stable=True)
     values, bits = key.numpy(), len(key).bit_length()
-    if (int(values.max()) - (low := int(values.min()))) >> (63 - bits):
+    if not (span := int(values.max()) - (low := int(values.min()))):
+        return torch.arange(len(key))
+    if span >> (63 - bits):
         return torch.from_numpy(values.argsort(kind="stable" if stable else None))
     return torch.from_numpy(np.sort((values - low) << bits | np.arange(len(key))) & ((1 << bits) - 1))

@@ -90,6 +90,8 @@ class Tables:
         if (scored := self._scored[numbers]).any():
             each = scored.repeat(np.diff(batch.offsets))
             self._score(numbers, batch if scored.all() else batch.take(np.flatnonzero(each)), counted)
+            if scored.all():
+                return
             batch = batch.take(np.flatnonzero(~each))
         self._waiting.append((numbers, batch, counted))
         self._waiting_ids += len(batch) + len(numbers) + 256  # so that small batches cannot pile up without limit
@@ -202,12 +204,14 @@ class Tables:
         *runs, timestamps, counts = self.stager.upload([[column] for column in columns])
         index, keys, policies = self._indexes[1], Keys(*runs), self.policies
         rows, tables = index.merge(keys, None, counts if counted else 0), keys.table_per_id()
-        kept = scores.advance(index.records, rows, timestamps, policies.half_life[tables])
+        kept = scores.advance(index.records, rows, timestamps, policies.half_life.index_select(0, tables))
         stored = scores.stored_scores(index.records)
         if counted:
-            gains = policies.show_weight[tables] * torch.from_numpy(batch.shows()).to(self.device)
+            gains = policies.show_weight.index_select(0, tables) * torch.from_numpy(batch.shows()).to(self.device)
             if batch.value_clicks is not None:
-                gains += policies.click_weight[tables] * torch.from_numpy(batch.value_clicks).to(self.device)
+                gains += policies.click_weight.index_select(0, tables) * torch.from_numpy(batch.value_clicks).to(
+                    self.device
+                )
             stored.scatter_add_(0, rows, gains * kept)
         if any(policy.admit_score is not None for policy in policies.each):
             index.records[:, META][rows[stored[rows] >= policies.admit_score[tables]]] |= ADMITTED

@@ -1,20 +1,21 @@
-"""Compile and load every kernel ahead of the first request."""
+"""Compile and load what requests need, ahead of the first one."""
 
 import numpy as np
-import torch
 
-from lastseen_core.batch import EMPTY
+from lastseen_core.batch import parse_batch
+from lastseen_core.entry import Entry
 from lastseen_core.index import Kernels
-from lastseen_core.index.base import Keys
-from lastseen_core.returns import Returns
+from lastseen_core.model import Model
+from lastseen_core.rounds import MemoryArchive
 
 
 def warm_up(kernels: Kernels) -> None:
-    index, ids = kernels.index(seed=0), torch.arange(2, device=kernels.device)
-    index.merge(Keys.of(0, ids), ids, 1)
-    index.find(Keys.of(0, ids))
-    index.histogram(ids, 1)
-    index.remove(index.older(ids + 1))
-    returns, none = Returns([1], 0), np.empty(0, np.int64)
-    returns.observe(none, EMPTY, True)
-    returns.evicted(none, {"offsets": EMPTY.offsets, "ids": none}, [])
+    model, ids = Model(kernels, MemoryArchive(), seed=0), np.arange(4)
+    batch = parse_batch({"keys": ["a"], "values": ids, "lengths": [4], "timestamps": ids}, grain=1)
+    for operation, arguments, body in [
+        ("batch", {"origin": None}, batch.document()),
+        ("ages", {"now": None}, {}),
+        ("candidates", dict.fromkeys(["table", "now", "ttl", "min_bucket"]) | {"limit": 1}, {}),
+        ("evict", {"now": None, "key": None, "stamp": ""}, {}),
+    ]:
+        model.apply(Entry(operation, arguments, 1, '{"ttl": 1}'), body)

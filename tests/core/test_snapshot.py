@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lastseen._memory import _Rounds
 from lastseen_core import snapshot, wire
 from lastseen_core.entry import Entry
 from lastseen_core.errors import Damaged
 from lastseen_core.index import choose
 from lastseen_core.model import Model
+from lastseen_core.rounds import MemoryArchive
 from lastseen_service.journal import Header
 from lastseen_service.stores.base import Stored
 
@@ -27,7 +27,7 @@ def stored_documents():
 
 
 def restored(head, *chunks):
-    model = Model(choose("cpu"), _Rounds(), seed=1)
+    model = Model(choose("cpu"), MemoryArchive(), seed=1)
     snapshot.restore(model, head, chunks)
     return model
 

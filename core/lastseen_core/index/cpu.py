@@ -102,6 +102,10 @@ class CpuIndex(Index):
         self._limit, self._mask = ids, (1 << ids.bit_length()) - 1
         kernels.rebuild(self.seed, self._buckets, self._mask, self.records.numpy())
 
+    def remove(self, rows: Tensor) -> None:
+        """In order, so that this and the reuse of the rows walk through memory instead of jumping."""
+        super().remove(torch.from_numpy(np.sort(rows.numpy())[::-1].copy()))
+
     def older(self, cutoffs: Tensor) -> Tensor:
         rows = _pages(self._top, np.int64)
         return torch.from_numpy(rows[: kernels.older(self.records.numpy(), cutoffs.numpy(), rows)])

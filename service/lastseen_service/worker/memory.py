@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import torch
 
+_M_ARENA_MAX = -8
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -19,7 +20,16 @@ def default_limit(device: torch.device) -> int:
     return (total if container == "max" else min(total, int(container))) // 2
 
 
+def share_one_heap() -> None:
+    """Call before starting threads. glibc would give each a heap of its own, whose end `release_memory` cannot trim."""
+    _glibc("mallopt", _M_ARENA_MAX, 1)
+
+
 def release_memory() -> None:
     """glibc keeps freed batch buffers until it is asked not to."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    _glibc("malloc_trim", 0)
+
+
+def _glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)

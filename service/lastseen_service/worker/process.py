@@ -15,7 +15,7 @@ from lastseen_core.warm import warm_up
 from lastseen_service.journal import new_token
 from lastseen_service.stores.base import Store
 from lastseen_service.worker.keeper import Duty, Keeper
-from lastseen_service.worker.memory import default_limit, release_memory
+from lastseen_service.worker.memory import default_limit, release_memory, share_one_heap
 from lastseen_service.worker.options import WorkerOptions
 
 logger = logging.getLogger("lastseen.worker")
@@ -27,6 +27,7 @@ _SWEEP_SECONDS = 2.0
 class Worker:
     def __init__(self, store: Store, options: WorkerOptions) -> None:
         torch.set_num_threads(1)  # partitions are the parallelism; torch's own threads would spin beside the gateway
+        share_one_heap()
         kernels = choose(options.device)
         warm_up(kernels)
         release_memory()
