@@ -16,7 +16,7 @@ from lastseen_core.model import Model
 from lastseen_core.wire import Document
 from lastseen_service import journal
 from lastseen_service.journal import Header, Status
-from lastseen_service.stores.base import Log, Store, Stored
+from lastseen_service.stores.base import REPLY_SECONDS, Log, Store, Stored
 from lastseen_service.worker.lease import Displaced, Lease
 from lastseen_service.worker.vault import Mark, Vault
 
@@ -60,6 +60,7 @@ class Partition:
         self._vault = Vault(lease, registration.uid, self._partitions)
         name = journal.status_name(self._number)
         self._answered = Status.unseal(self._log.values([name]).get(name)).position
+        self._recovering = True
         self._unsent: tuple[str, bytes] | None = None
         self.model, self.mark = self._recover(kernels)
         self._saved = self.mark
@@ -84,6 +85,10 @@ class Partition:
             raise Displaced(f"log entry {self.mark.position} is no longer the one that was applied")
         for stored, header, body in self._with_bodies(entries):
             self._lease.entry = stored[:2]
+            if self._recovering and journal.token_age(stored.token) > REPLY_SECONDS:
+                self._answered = max(
+                    self._answered, stored.position
+                )  # nobody waits, and it may be what killed a worker
             outcome = self._apply(stored, header, body)
             if stored.position < self._witness.rewound:  # it may hold a round number that was given out before
                 outcome = Unavailable("the store went back during this request; send it again")
@@ -94,6 +99,7 @@ class Partition:
                 self._unsent = journal.reply_name(stored.token, self._number), journal.seal_reply(outcome)
                 self._send()
             yield
+        self._recovering &= len(entries) == _ENTRIES_AT_ONCE
 
     def begin_snapshot(self) -> Callable[[], None]:
         """Capture the model now. The result stores it, and may run in another thread while `step` goes on."""
