@@ -10,7 +10,8 @@ from lastseen_core.columns import Array
 from lastseen_core.errors import HistoryLost
 from lastseen_core.wire import Document
 
-_NOTHING = {"ids": np.empty(0, np.int64), "causes": np.empty(0, np.uint8), "admitted": np.empty(0, np.int64)}
+_GOING = {"ids": np.empty(0, np.int64), "last_seen": np.empty(0, np.int64), "causes": np.empty(0, np.uint8)}
+_NOTHING = _GOING | {"admitted": np.empty(0, np.int64)}
 
 
 class Cursor(NamedTuple):
@@ -43,11 +44,13 @@ def net_effect(remote: Remote, missed: Sequence[Document], own: Sequence[Documen
         late, fresh = ([r["tables"][name] for r in rounds if name in r["tables"]] for rounds in (missed, own))
         if late:
             old = _stacked(late)
-            gone, still = ~_known(remote, name, old["ids"], timeout), _known(remote, name, old["admitted"], timeout)
-            kept = {"ids": old["ids"][gone], "causes": old["causes"][gone], "admitted": old["admitted"][still]}
+            known, still = (_lookup(remote, name, old[field], timeout) for field in ("ids", "admitted"))
+            # A replay tracks an evicted id again, but with no count and no later time. That is not a return.
+            back = known["found"] & ((known["count"] > 0) | (known["last_seen"] > old["last_seen"]))
+            kept = {field: old[field][~back] for field in _GOING} | {"admitted": old["admitted"][still["found"]]}
             both = _stacked([kept, *fresh])
             ids, admitted = (np.sort(np.unique(both[field], return_index=True)[1]) for field in ("ids", "admitted"))
-            fresh = [{"ids": both["ids"][ids], "causes": both["causes"][ids], "admitted": both["admitted"][admitted]}]
+            fresh = [{field: both[field][ids] for field in _GOING} | {"admitted": both["admitted"][admitted]}]
         tables[name] = fresh[0]
     return tables
 
@@ -70,11 +73,10 @@ def _stacked(tables: list[Document]) -> Document:
     return {field: np.concatenate([table[field] for table in tables]) for field in _NOTHING}
 
 
-def _known(remote: Remote, table: str, ids: Array, timeout: float) -> Array:
+def _lookup(remote: Remote, table: str, ids: Array, timeout: float) -> Document:
     if not len(ids):
-        return np.empty(0, bool)
+        return {"found": np.empty(0, bool), "count": ids, "last_seen": ids}
     replies = [
         remote.transport.call("lookup", {"table": table, "ids": some}, timeout=timeout) for some in remote.chunks(ids)
     ]
-    found: Array = joined(replies)["found"]
-    return found
+    return joined(replies)

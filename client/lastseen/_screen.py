@@ -10,7 +10,9 @@ from lastseen._remote import Remote
 from lastseen_core.batch import Batch
 from lastseen_core.errors import InvalidInput, TooLarge
 from lastseen_core.limits import MAX_TABLES
+from lastseen_core.listing import CAUSES
 from lastseen_core.units import INT64_MIN, check_not_ahead
+from lastseen_core.wire import Document
 
 logger = logging.getLogger("lastseen")
 
@@ -25,6 +27,7 @@ class Screen:
         """Those that the batches have fed."""
         self._remote, self._clock = remote, INT64_MIN if clock is None else clock
         self._keys: set[str] = set()
+        self._latest_began = INT64_MIN
         self._seen, self._stale, self._warned = 0, 0, False
 
     def admit(self, capture: Capture) -> Batch:
@@ -37,7 +40,7 @@ class Screen:
         if newest is not None:
             if not self._warned:
                 self._watch_order(batch)
-            self.now, self._clock = newest, max(self._clock, newest)
+            self.now, self._clock, self._latest_began = newest, max(self._clock, newest), int(batch.spans[0, 0])
         return batch
 
     def _check_keys(self, keys: set[str]) -> None:
@@ -59,10 +62,23 @@ class Screen:
             self._stale += int((batch.times() < np.repeat(cutoffs, np.diff(batch.offsets))).sum())
         if self._seen >= _WINDOW:
             if 2 * self._stale > self._seen:
-                self._warned = True
-                logger.warning(
-                    "most sightings of model %r arrive already stale, so the data is shuffled or repeated, and a TTL "
-                    'in event time will evict ids that are still in use; feed it in time order, or use unit="step"',
-                    self._remote.name,
-                )
+                self._warn()
             self._seen = self._stale = 0
+
+    def watch_round(self, tables: Document) -> None:
+        """Under LRU there is no TTL to be past. The sign is a round that takes the latest batch's ids as the oldest."""
+        if self._warned or self.now is None or self.now >= self._clock:
+            return
+        for name, going in tables.items():
+            if self._remote.settings.policy(name).order == "lru":
+                times = going["last_seen"][going["causes"] == CAUSES.index("capacity")]
+                if ((times >= self._latest_began) & (times <= self.now)).any():
+                    return self._warn()
+
+    def _warn(self) -> None:
+        self._warned = True
+        logger.warning(
+            "most sightings of model %r arrive already stale, so the data is shuffled or repeated, and a TTL or LRU "
+            'in event time will evict ids that are still in use; feed it in time order, or use unit="step"',
+            self._remote.name,
+        )

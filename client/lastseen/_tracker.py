@@ -10,6 +10,7 @@ from typing import Any, Self, Unpack
 from lastseen._capture import Capture
 from lastseen._cursor import nothing
 from lastseen._follower import Follower
+from lastseen._inherited import Inherited
 from lastseen._options import ModelOptions, as_json
 from lastseen._producer import Producer
 from lastseen._ranks import Ranks
@@ -56,6 +57,14 @@ class Tracker(Reader):
         self._producer = Producer(self._remote, group, producer, configure)
         self._pins: dict[str, set[int]] = {}
         self._unfed: set[str] = set()
+        self._inherited: Inherited | None = Inherited()
+
+    def attach(self, module: Any, optimizer: Any = None, *, tables: Any = None) -> None:
+        """From now on, apply each round to the embeddings in `module`, and to their state in `optimizer`."""
+        super().attach(module, optimizer, tables=tables)
+        if self._inherited is not None:
+            self._inherited.note(self._targets)
+            self._producer.run.owed |= self._producer.run.cursor.round > 0
 
     def observe(
         self, features: Any, *, timestamps: Any = None, sample_timestamps: Any = None, clicks: Any = None
@@ -67,6 +76,8 @@ class Tracker(Reader):
         neither argument, the call itself is the time.
         """
         sender = self._producer.current(regroup=True)
+        if not sender.sequence and self._inherited is not None:
+            self._inherited.note(self._targets)  # weights may have been loaded since they were attached
         step = self._producer.run.first_step + sender.sequence + 1 if self.unit == "step" else None
         try:
             capture = Capture(features, timestamps, sample_timestamps, clicks, step)
@@ -85,6 +96,8 @@ class Tracker(Reader):
         remote, producer, deadline = self._remote, self._producer, time.monotonic() + timeout
         try:
             reports = producer.report(now, timeout)
+            if self._inherited is not None:
+                self._inherited.seed(remote, timeout)
             attempt = functools.partial(producer.run.decide, remote, reports, bool(force), secrets.token_hex(16))
             decision = producer.ranks.first(lambda: persist(attempt, max(deadline - time.monotonic(), timeout / 10)))
             remote.learn(decision.description)
@@ -93,6 +106,7 @@ class Tracker(Reader):
                 return self._answer({}, decision.now, producer.run.cursor.round, decision.reason)
         except (Unavailable, UnknownModel) as error:
             return self._answer({}, None, producer.run.cursor.round, str(error))
+        producer.sender.screen.watch_round(decision.tables)
         level = logging.INFO if producer.sender.sequence <= producer.run.seen > 0 else logging.WARNING
         evictions = self._answer(decision.tables, decision.now, decision.cursor.round, decision.reason, level)
         producer.run = producer.run.advanced(decision, reports)  # last, so a round that fails to apply comes again
@@ -140,6 +154,7 @@ class Tracker(Reader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint, on any number of ranks."""
         self._producer.load(state)
+        self._inherited = None
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Flush and stop. If batches cannot be sent in time this raises, and may be called again."""

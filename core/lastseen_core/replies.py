@@ -17,7 +17,7 @@ from lastseen_core.wire import Document
 _GUARDED_SIZE = 1000
 _FACTS = ("name", "uid", "revision", "clock", "round", "stamp", "sightings", "sizes", "recent", "producers")
 _NO_IDS = np.empty(0, np.int64)
-_UNTOUCHED = {"total": 0, "ids": _NO_IDS, "causes": np.empty(0, np.uint8), "admitted": _NO_IDS}
+_UNTOUCHED = {"total": 0, "ids": _NO_IDS, "last_seen": _NO_IDS, "causes": np.empty(0, np.uint8), "admitted": _NO_IDS}
 """Shared, since a thousand rounds over thousands of tables are mostly this."""
 
 Parts = Sequence[Document]
@@ -106,8 +106,8 @@ def advice(parts: Parts, budget: float) -> Document:
 def round_(parts: Parts) -> Document:
     evicted, admitted = (by_table([part[kind] for part in parts]) for kind in ("evicted", "admitted"))
     tables = {
-        name: {"total": len(going["ids"]), "ids": going["ids"], "causes": going["causes"]}
-        | {"admitted": admitted[name]["ids"]}
+        name: {"total": len(going["ids"]), "ids": going["ids"], "last_seen": going["last_seen"]}
+        | {"causes": going["causes"], "admitted": admitted[name]["ids"]}
         if len(going["ids"]) or len(admitted[name]["ids"])
         else _UNTOUCHED
         for name, going in evicted.items()

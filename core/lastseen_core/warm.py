@@ -7,15 +7,17 @@ from lastseen_core.entry import Entry
 from lastseen_core.index import Kernels
 from lastseen_core.model import Model
 from lastseen_core.rounds import MemoryArchive
+from lastseen_core.wire import Document
 
 
 def warm_up(kernels: Kernels) -> None:
     model, ids = Model(kernels, MemoryArchive(), seed=0), np.arange(4)
     batch = parse_batch({"keys": ["a"], "values": ids, "lengths": [4], "timestamps": ids}, grain=1)
-    for operation, arguments, body in [
+    calls: list[tuple[str, Document, Document]] = [
         ("batch", {"origin": None}, batch.document()),
         ("ages", {"now": None}, {}),
         ("candidates", dict.fromkeys(["table", "now", "ttl", "min_bucket"]) | {"limit": 1}, {}),
         ("evict", {"now": None, "key": None, "stamp": ""}, {}),
-    ]:
+    ]
+    for operation, arguments, body in calls:
         model.apply(Entry(operation, arguments, 1, '{"ttl": 1}'), body)

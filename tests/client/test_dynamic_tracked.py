@@ -107,3 +107,58 @@ def test_an_attached_table_that_nothing_feeds_is_named_once(caplog):
     (warning,) = [record.getMessage() for record in caplog.records]
     assert "['item_embedding']" in warning
     assert "the model has ['item']" in warning
+
+
+def stream(tracker, module, steps, **times):
+    """Ten new ids a step, and a round every 25 steps. Returns what each round took."""
+    taken = []
+    for step in steps:
+        items = 10 * step + torch.arange(10)
+        tracker.observe({"item": items}, **dict.fromkeys(times, step))
+        module(items)
+        if step % 25 == 0:
+            taken.append(tracker.evict()["item"].tolist())
+    return taken
+
+
+@pytest.mark.parametrize("policy", [{"ttl": 50}, {"capacity": 500}, {"half_life": 50, "min_score": 0.5}])
+def test_a_long_replay_frees_the_rows_that_the_first_pass_did(policy):
+    with Tracker("m", "memory://", unit="step", **policy) as tracker:
+        tracker.attach(module := DynamicEmbedding(1000, 2, table="item"))
+        stream(tracker, module, range(1, 101))
+        saved = copy.deepcopy((module.state_dict(), tracker.state_dict()))
+        first, held = stream(tracker, module, range(101, 301)), module.ids().tolist()
+        module.load_state_dict(saved[0])
+        tracker.load_state_dict(saved[1])
+        assert stream(tracker, module, range(101, 301)) == first
+        assert module.ids().tolist() == held
+        stream(tracker, module, range(301, 401))
+        assert module.overflows == 0
+        assert len(module.ids()) == tracker.describe()["sizes"]["item"]
+
+
+def test_a_second_epoch_under_lru_in_event_time_names_the_remedy(caplog):
+    with Tracker("m", "memory://", capacity=500) as tracker:
+        module = DynamicEmbedding(5000, 2, table="item")
+        stream(tracker, module, range(1, 201), timestamps=True)
+        assert not caplog.text
+        stream(tracker, module, range(1, 201), timestamps=True)
+    assert caplog.text.count('use unit="step"') == 1
+
+
+def test_a_module_attached_late_gets_the_earlier_admissions():
+    with Tracker("m", "memory://", unit="step", admit_after=2) as tracker:
+        tracker.observe({"item": [1, 1]})
+        tracker.evict()
+        tracker.attach(module := DynamicEmbedding(4, 2, table="item"))
+        tracker.evict()
+        assert module.ids().tolist() == [1]
+
+
+def test_rows_that_came_with_the_weights_go_in_their_turn():
+    (pretrained := DynamicEmbedding(1000, 2, table="item"))(torch.tensor([-1]))
+    with Tracker("m", "memory://", unit="step", ttl=30) as tracker:
+        tracker.attach(module := DynamicEmbedding(1000, 2, table="item"))
+        module.load_state_dict(pretrained.state_dict())
+        assert [-1 in taken for taken in stream(tracker, module, range(1, 76))] == [False, False, True]
+        assert -1 not in module.ids()

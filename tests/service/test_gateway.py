@@ -35,7 +35,7 @@ def test_the_main_calls_have_their_published_shapes(either_service, model, binar
     known = {"last_seen": [10, None], "count": [1, 0], "admitted": [True, False]}
     assert api.lookup([7, 8]) == known | {"found": [True, False], "pinned": [False, False]}
     first = api.post("/evictions")
-    gone = {"total": 1, "ids": [7], "causes": ["ttl"], "admitted": []}
+    gone = {"total": 1, "ids": [7], "last_seen": [10], "causes": ["ttl"], "admitted": []}
     assert first == {"round": 1, "now": 110, "stamp": first["stamp"], "tables": {"item": gone}}
     assert api.get("/evictions") == {"rounds": [first]}
     described = api.get()

@@ -127,6 +127,7 @@ class History(Reply):
 class TableRound(Reply):
     total: int
     ids: Int64s = Field(description="Oldest first, ties by id.")
+    last_seen: Int64s
     causes: list[Cause]
     admitted: Int64s = Field(description="Under an admission rule, the ids admitted since the round before.")
 
@@ -136,7 +137,7 @@ class Round(Reply):
     now: int | None = Field(examples=[110])
     stamp: str = Field(description="Keep it with the cursor.")
     tables: dict[str, TableRound] = Field(
-        examples=[{"item": {"total": 1, "ids": [7], "causes": ["ttl"], "admitted": []}}]
+        examples=[{"item": {"total": 1, "ids": [7], "last_seen": [10], "causes": ["ttl"], "admitted": []}}]
     )
 
 
