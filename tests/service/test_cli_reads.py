@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from lastseen_core.errors import InvalidInput
 from lastseen_core.text_ids import text_id
 from lastseen_service.cli import app
+from lastseen_service.cli.options import console
 from tests import needs
 from tests.processes import RedisServer, Service, free_port, run
 from tests.service.caller import Caller
@@ -27,7 +28,7 @@ def api(service, model):
 
 @pytest.fixture
 def cli(api, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "160")
+    monkeypatch.setattr(console, "_width", 160)
 
     def call(*arguments):
         where = ["--model", api.model, "--url", api.service.url]

@@ -2,11 +2,11 @@
 
 import contextlib
 import mmap
-import os
 import threading
 from collections.abc import Sized
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from lastseen_core.index.intrinsics import LANES
 _MAX_LOAD = 0.9
 _GROWTH = 1.5
 _MAX_ROWS = 2**32 - 2
-_CORES = os.cpu_count() or 1
+_CORES = numba.config.NUMBA_NUM_THREADS
 _TWO_CORES_FROM = 1 << 15
 _NONE = np.empty(0, np.int64)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.bar import Bar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from lastseen_core.errors import InvalidInput
@@ -142,7 +142,9 @@ def explain(
         raise InvalidInput(f"--table must be one of the model's tables: {', '.join(map(repr, tables[:20])) or 'none'}")
     table, numbers = tables[0] if table is None else table, np.array(list(map(text_id, texts)), np.int64)
     reply = service.answer("lookup", {"table": table, "ids": numbers})
-    view = Table("id", "last seen", "age", "count", "verdict", title=plain(table), title_justify="left")
+    view = Table(
+        Column("id", overflow="fold"), "last seen", "age", "count", "verdict", title=plain(table), title_justify="left"
+    )
     for at, text in enumerate(texts):
         known = {field: column[at] for field, column in reply.items()}
         name = plain(text if text == str(numbers[at]) else f"{text} = {numbers[at]}")
