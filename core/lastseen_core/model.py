@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lastseen_core import spans, views
-from lastseen_core.batch import Batch, partition_of
+from lastseen_core.batch import Batch
 from lastseen_core.columns import Array
 from lastseen_core.entry import Entry
 from lastseen_core.errors import Conflict, Damaged, HistoryLost, InvalidInput
@@ -32,7 +32,6 @@ _RECENT_ROUNDS = 20
 
 class Model:
     def __init__(self, kernels: Kernels, archive: Archive, *, seed: int, partition: int = 0) -> None:
-        self.partition = partition
         self.revision = 0
         self.settings = Settings.parse({})
         self.tables = Tables(kernels, seed, partition)
@@ -101,9 +100,6 @@ class Model:
     def _do_seed(self, table: str, covered: Array, **given: Array) -> None:
         self.accept(covered)
         given.setdefault("last_seen", np.full(len(given["ids"]), INT64_MIN if self.clock is None else self.clock))
-        if self.settings.partitions > 1:
-            own = partition_of(given["ids"], self.settings.partitions) == self.partition
-            given = {field: column[own] for field, column in given.items()}
         self.tables.seed(table, given)
 
     def _do_pin(self, table: str, ids: Array, pinned: bool) -> Document:
