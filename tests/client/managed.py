@@ -18,9 +18,8 @@ class Model(nn.Module):
 
     def forward(self, users, items):
         """Gradients are whole numbers, so that any number of ranks sums them alike."""
-        return (
-            (self.user(users) * (users % 5 - 2)[:, None]).sum() + self.item(items).sum() - self.item(items[:, :1]).sum()
-        )
+        weights = (users % 5 - 2)[:, None].to(self.user.weight.device)
+        return (self.user(users) * weights).sum() + self.item(items).sum() - self.item(items[:, :1]).sum()
 
 
 def batch(step, samples=16):
@@ -31,9 +30,9 @@ def batch(step, samples=16):
 
 
 class Run:
-    def __init__(self, name="m", url="memory://", **settings):
+    def __init__(self, name="m", url="memory://", *, device="cpu", ids_on=None, **settings):
         torch.manual_seed(0)
-        self.model, self.step = Model(), 0
+        self.model, self.step, self.ids_on = Model().to(device), 0, ids_on or device
         self.optimizer = torch.optim.Adagrad(self.model.parameters(), lr=0.1)
         self.tracker = manage(self.model, self.optimizer, Tracker(name, url, **{"unit": "step"} | settings))
 
@@ -43,7 +42,7 @@ class Run:
             if self.tracker.unit != "step":
                 self.tracker.set_time(1000 + self.step)
             self.optimizer.zero_grad()
-            self.model(*batch(self.step)).backward()
+            self.model(*(ids.to(self.ids_on) for ids in batch(self.step))).backward()
             for parameter in self.model.parameters() if dist.is_initialized() else ():
                 dist.all_reduce(parameter.grad)
             self.optimizer.step()
@@ -53,15 +52,15 @@ class Run:
         torch.save([self.model.state_dict(), self.optimizer.state_dict(), self.step], saved := io.BytesIO())
         return saved.getvalue()
 
-    def load(self, data):
-        model, optimizer, self.step = torch.load(io.BytesIO(data), weights_only=True)
+    def load(self, data, map_location=None):
+        model, optimizer, self.step = torch.load(io.BytesIO(data), map_location, weights_only=True)
         self.optimizer.load_state_dict(optimizer)
         self.model.load_state_dict(model)
         return self
 
     def bits(self):
         sums = [state["sum"] for state in self.optimizer.state.values()]
-        return [tensor.numpy().tobytes() for tensor in (*self.model.state_dict().values(), *sums)]
+        return [tensor.numpy(force=True).tobytes() for tensor in (*self.model.state_dict().values(), *sums)]
 
     def __enter__(self):
         return self

@@ -13,11 +13,12 @@ from torchrec.modules.embedding_configs import BaseEmbeddingConfig
 from torchrec.modules.mc_modules import ManagedCollisionCollection, ManagedCollisionModule
 from torchrec.sparse.jagged_tensor import JaggedTensor, KeyedJaggedTensor
 
-from lastseen._embeddings.id_map import IdMap, host
-from lastseen._embeddings.mapped import MappedTable, checked_ids, checked_size
+from lastseen._embeddings.id_map import IdMap
+from lastseen._embeddings.mapped import MappedTable, checked_size, host_ids
 from lastseen._embeddings.passes import check_untraced, is_repeated, refuse_tracing
 from lastseen._embeddings.rows import FALLBACK
 from lastseen._embeddings.saved_rows import SAVED_WIDTH, saved_ids
+from lastseen._embeddings.transfers import upload
 from lastseen_core.errors import InvalidInput
 
 Features = dict[str, JaggedTensor]
@@ -101,7 +102,7 @@ class TrackedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
     def evict(self) -> Tensor | None:
         """The rows freed since the last call, unless the tracker was attached to their weights and reset them."""
         rows, self._mapped.unreset = self._mapped.unreset, None
-        return None if rows is None else rows.to(self._id_map.device)
+        return None if rows is None else upload(rows, self._id_map.device)
 
     def output_size(self) -> int:
         return self._size
@@ -138,7 +139,7 @@ class TrackedCollisionModule(ManagedCollisionModule):  # type: ignore[misc]
     @_disable_dynamo
     def _rows(self, ids: Tensor) -> Tensor:
         rows = np.maximum(self._mapped.rows(ids, allocate=self.training), FALLBACK) + self._mapped.first_row
-        return torch.from_numpy(rows).to(ids)
+        return upload(torch.from_numpy(rows).to(ids.dtype), ids.device)
 
     def _save_to_state_dict(self, *args: Any) -> None:
         with self._buffered():
@@ -214,12 +215,12 @@ class TrackedCollisionCollection(ManagedCollisionCollection):  # type: ignore[mi
             if missing := set(self._feature_names) - set(keys):
                 raise InvalidInput(f"the batch has no feature {min(missing)!r}")
             features = features.permute([keys.index(name) for name in self._feature_names])
-        ids = checked_ids("values", features.values())
+        flat = host_ids("values", ids := features.values())
         if (offsets := features.offset_per_key())[-1] != len(ids):
             raise InvalidInput(f"lengths sum to {offsets[-1]}, but there are {len(ids)} values")
         if min(features.length_per_key()) < 0:
             raise InvalidInput("lengths holds a negative number")
-        flat, ends = host(ids), [offsets[end] for end in self._feature_ends]
+        ends = [offsets[end] for end in self._feature_ends]
         spans, allocate = list(map(slice, [0, *ends], ends)), self.training and not is_repeated()
         for module, span in zip(self._managed_collision_modules.values(), spans if allocate else (), strict=False):
             module._mapped.watch(flat[span], ids[span])
@@ -228,7 +229,7 @@ class TrackedCollisionCollection(ManagedCollisionCollection):  # type: ignore[mi
         variable = features.variable_stride_per_key()
         return KeyedJaggedTensor(
             keys=features.keys(),
-            values=torch.from_numpy(np.maximum(rows, FALLBACK, out=rows)).to(features.values()),
+            values=upload(torch.from_numpy(np.maximum(rows, FALLBACK, out=rows)).to(ids.dtype), ids.device),
             weights=features.weights_or_none(),
             lengths=features.lengths(),
             offsets=features.offsets_or_none(),

@@ -16,6 +16,7 @@ from lastseen._embeddings.id_map import IdMap
 from lastseen._embeddings.mapped import PADDING, MappedTable, checked_ids, checked_size
 from lastseen._embeddings.passes import check_untraced, refuse_tracing, will_get_gradients
 from lastseen._embeddings.rows import NO_ROW
+from lastseen._embeddings.transfers import upload
 from lastseen._embeddings.weights import Init
 from lastseen_core.errors import InvalidInput
 from lastseen_core.units import INT64_MAX, INT64_MIN
@@ -120,7 +121,7 @@ class Dynamic(nn.Module):
         """Each id's row of `weight`: 0 if it waits for one, or -1. Allocates nothing."""
         check_untraced(ids)
         rows = torch.from_numpy(self._mapped.rows(checked_ids("ids", ids), allocate=False))
-        return rows.clamp_(min=NO_ROW).to(self.weight.device)
+        return upload(rows.clamp_(min=NO_ROW), self.weight.device)
 
     def evict_weak(self, tracker: Evictor[Round_co], *, norm: float) -> Round_co:
         """Evict the ids whose weights have an L2 norm below `norm`, and return what `tracker.evict()` does.
@@ -198,12 +199,15 @@ class Dynamic(nn.Module):
 
     @_disable_dynamo
     def _rows_for(self, ids: Tensor, offsets: Tensor | None = None) -> tuple[Tensor, bool]:
-        """The rows, and whether torch can take them as they are."""
+        """The rows, and whether torch can take them as they are. If not, they are still on the host."""
         rows = self._mapped.rows(ids, allocate=self.training and will_get_gradients(), offsets=offsets)
         if not (complete := not rows.size or int(rows.min()) > NO_ROW):
             self._check_copy(ids)
-        complete = complete and (self.max_norm is None or self.training)
-        return torch.from_numpy(rows).to(self.weight.device, non_blocking=True), complete
+        # A padded bag always takes one path, since torch's kernel for padding rounds differently.
+        padded = self.padding_idx is not None and isinstance(self, nn.EmbeddingBag)
+        if complete and (self.max_norm is None or self.training) and not padded:
+            return upload(torch.from_numpy(rows), self.weight.device), True
+        return torch.from_numpy(rows), False
 
     def _lookup(self, rows: Tensor, max_norm: float | None) -> Tensor:
         return functional.embedding(
@@ -216,13 +220,22 @@ class Dynamic(nn.Module):
         Padding gets zeros, and ids with no row the default value. They touch no row: even a zero gradient would move it
         under Adam. In eval mode `max_norm` leaves the weights alone, since scaling twice changes the last digit.
         """
-        known = rows > NO_ROW
-        vectors = self.weight.new_full((*rows.shape, self.embedding_dim), self.default_value)
+        known, found, padding = self._split(rows)
+        vectors = self.weight.new_full((rows.numel(), self.embedding_dim), self.default_value)
+        if padding is not None:
+            vectors.index_fill_(0, padding, 0)
+        found = self._lookup(found, self.max_norm if self.training else None)
+        vectors.index_copy_(0, known, found if self.training else self._renormed(found))
+        return vectors.view(*rows.shape, self.embedding_dim)
+
+    @_disable_dynamo
+    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The places that have a row, their rows, and the places of padding. A device would have to be waited for."""
+        flat, device = rows.view(-1), self.weight.device
+        known, padding = (flat > NO_ROW).nonzero().view(-1), None
         if self.padding_idx is not None and self.default_value:
-            vectors[rows == PADDING] = 0
-        found = self._lookup(rows[known], self.max_norm if self.training else None)
-        vectors[known] = found if self.training else self._renormed(found)
-        return vectors
+            padding = upload((flat == PADDING).nonzero().view(-1), device)
+        return upload(known, device), upload(flat[known], device), padding
 
     def _renormed(self, vectors: Tensor) -> Tensor:
         """These vectors, scaled down in place to `max_norm`. As in torch, the gradient does not see it."""
@@ -257,18 +270,14 @@ class DynamicEmbeddingBag(Dynamic, nn.EmbeddingBag):  # type: ignore[misc]
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         rows, complete = self._rows_for(input, offsets)  # to export or compile this whole, use lastseen.freeze(model)
-        weight, padding = self.weight, None
-        if self.padding_idx is not None:  # always by this path, since torch's kernel for padding rounds differently
-            complete, padding = False, rows.numel()
-            weight = self._vectors(functional.pad(rows.view(-1), (0, 1), value=PADDING))
-            rows = torch.arange(padding, device=rows.device).view(rows.shape).where(rows != PADDING, padding)
-        elif not complete:
-            weight = self._vectors(rows.view(-1))
-            rows = torch.arange(len(weight), device=rows.device).view(rows.shape)
+        weight, padding = self.weight, None if self.padding_idx is None else rows.numel()
+        if not complete:
+            weight = self._vectors(functional.pad(rows.view(-1), (0, int(padding is not None)), value=PADDING))
+            rows = self._lines(rows)
         return functional.embedding_bag(
             rows,
             weight,
-            None if offsets is None else offsets.long(),
+            None if offsets is None else upload(offsets.long(), weight.device),
             self.max_norm if complete else None,
             self.norm_type,
             self.scale_grad_by_freq and complete,
@@ -278,3 +287,9 @@ class DynamicEmbeddingBag(Dynamic, nn.EmbeddingBag):  # type: ignore[misc]
             self.include_last_offset,
             padding,
         )
+
+    @_disable_dynamo
+    def _lines(self, rows: Tensor) -> Tensor:
+        """The line of each row's vector. All padding has the one after the last."""
+        lines = torch.arange(rows.numel(), device=rows.device).view(rows.shape)
+        return upload(lines.masked_fill_(rows == PADDING, rows.numel()), self.weight.device)

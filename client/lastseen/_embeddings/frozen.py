@@ -1,6 +1,7 @@
 """`freeze`: a copy of a model for serving, whose embeddings are read-only and made of plain torch operations."""
 
 import copy
+import itertools
 import sys
 from typing import Any, Optional
 
@@ -18,7 +19,13 @@ _Maybe = Optional[Tensor]  # noqa: UP045, as fx in torch 2.7 cannot write `Tenso
 _PADDING_ROW = 1
 _TRACKING = "lastseen._tracking."  # a tracker that the model keeps as an attribute is None in the copy
 _KEPT = "embedding_dim", "padding_idx", "default_value", "table", "mode", "include_last_offset"
-_HOOKS = "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs"
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 
 def freeze(module: nn.Module) -> nn.Module:
@@ -48,8 +55,9 @@ def freeze(module: nn.Module) -> nn.Module:
             copies[id(part)] = copy.deepcopy(inner, copies)
     served = copy.deepcopy(module, copies)
     for part in served.modules():
-        for key in [key for key, hook in part._forward_pre_hooks.items() if isinstance(hook, Hook)]:
-            del part._forward_pre_hooks[key], part._forward_pre_hooks_with_kwargs[key]
+        ours = [key for key, hook in (part._forward_pre_hooks | part._forward_hooks).items() if isinstance(hook, Hook)]
+        for name, key in itertools.product(_HOOKS, ours):
+            vars(part)[name].pop(key, None)
     if "torchrec" in sys.modules:
         frozen_collision.let_script(served)
     return served.eval().requires_grad_(False)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from lastseen._embeddings.id_map import Watcher, host
+from lastseen._embeddings.id_map import Watcher
 from lastseen._embeddings.passes import is_repeated, will_get_gradients
 from lastseen._embeddings.table import EmbeddingTable
+from lastseen._embeddings.transfers import begin_pass, end_pass, host
 
 
 class Hook:
@@ -38,15 +39,25 @@ def watch_plain(table: EmbeddingTable, watcher: Watcher) -> RemovableHandle:
         if isinstance(given, Tensor):
             ids = kwargs.get("input", given)
             ids = ids.values() if ids.is_nested else ids
-            flat, padding = host(ids.long()), getattr(module, "padding_idx", None)
+            flat, padding = host(ids), getattr(module, "padding_idx", None)
             real = None if padding is None else flat != padding
             offsets = offsets if len(args) > 1 else kwargs.get("offsets")
             return watcher(flat if real is None else flat[real], ids, offsets, real)
         for key in table.keys:  # a fused or sharded TorchRec collection
-            watcher(host((ids := given[key].values()).long()), ids, None, None)
+            watcher(host(ids := given[key].values()), ids, None, None)
 
     handle: RemovableHandle = table.weights.module.register_forward_pre_hook(Hook(see), with_kwargs=True)
     return handle
+
+
+def watch_passes(module: nn.Module) -> list[RemovableHandle]:
+    """Let the lookups in a forward pass of a module on a GPU share one wait for their ids."""
+    if not any(tensor.is_cuda for tensor in (*module.parameters(), *module.buffers())):
+        return []
+    return [
+        module.register_forward_pre_hook(Hook(begin_pass), with_kwargs=True),
+        module.register_forward_hook(Hook(end_pass), always_call=True),
+    ]
 
 
 def watch_gradients(table: EmbeddingTable) -> list[RemovableHandle]:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lastseen._embeddings import saved_rows
 from lastseen._embeddings.rows import FALLBACK, NO_IDS, Reset, RowTable
+from lastseen._embeddings.transfers import host
 from lastseen_core.columns import Array, distinct
 from lastseen_core.errors import Conflict, TooLarge
 from lastseen_core.layout import ID, LAST_SEEN, META, TABLE_MASK
@@ -76,7 +77,8 @@ class IdMap:
     ) -> list[Array]:
         """The rows of each table's ids, with FALLBACK or NO_ROW for those that have none.
 
-        The tables are distinct. With `allocate`, every replica must make the call, and they talk on `device`.
+        The tables are distinct. With `allocate`, every replica must make the call. They talk on the host if
+        their backend can, and otherwise on `device`, which holds the ids.
         """
         tables = [self.tables[number] for number in numbers]
         if not allocate:
@@ -170,6 +172,10 @@ class IdMap:
         self, numbers: Sequence[int], ids: Sequence[Array], discarded: list[int], device: torch.device
     ) -> tuple[list[Array], list[int]]:
         """The other replicas' new ids. A table that reclaims late needs all their ids, to know the rows in use."""
+        if "cpu" in dist.get_backend_config(self._group):
+            device = _CPU
+        elif device == _CPU:
+            device = torch.accelerator.current_accelerator() or _CPU
 
         def gathered(array: Array) -> Array:
             mine = torch.from_numpy(array).to(device)
@@ -210,8 +216,3 @@ class IdMap:
 
 
 _OF_0_1_0 = {"_index", "_device", "_gated", "_left", "_ends", "_starts", "_used", "_owners", "_free", "_unlisted"}
-
-
-def host(ids: Tensor) -> Array:
-    """Int64 ids, flat, as the kernels take them. They may share the tensor's memory."""
-    return np.ascontiguousarray(ids.numpy(force=True)).reshape(-1)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lastseen._embeddings.id_map import IdMap, host
+from lastseen._embeddings.id_map import IdMap
 from lastseen._embeddings.passes import check_untraced, is_repeated
-from lastseen._embeddings.rows import FALLBACK, NO_ROW, RowTable
+from lastseen._embeddings.rows import FALLBACK, NO_IDS, NO_ROW, RowTable
+from lastseen._embeddings.transfers import host
 from lastseen_core.columns import Array
 from lastseen_core.errors import InvalidInput
 
@@ -19,11 +20,20 @@ PADDING = NO_ROW - 1
 
 
 def checked_ids(name: str, ids: object) -> Tensor:
+    return _integers(name, ids).long().contiguous()
+
+
+def host_ids(name: str, ids: object) -> Array:
+    given = _integers(name, ids)
+    return host(given) if given.numel() else NO_IDS
+
+
+def _integers(name: str, ids: object) -> Tensor:
     if not isinstance(ids, Tensor):
         raise InvalidInput(f"{name} must be a tensor, not {type(ids).__name__}; wrap it in torch.as_tensor")
     if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
         raise InvalidInput(f"{name} has dtype {ids.dtype}; ids must be integers")
-    return ids.long().contiguous()
+    return ids
 
 
 def checked_size(name: str, value: object, least: int) -> int:
@@ -63,7 +73,7 @@ class MappedTable:
     def rows(self, ids: Tensor, *, allocate: bool, offsets: Tensor | None = None) -> Array:
         """Rows counted from this shard's first, in the shape of `ids`."""
         check_untraced(ids)
-        flat = host(checked_ids("input", ids))
+        flat = host_ids("input", ids)
         if self.padding is None:
             return self._find(flat, ids, offsets, None, allocate).reshape(ids.shape)
         real, rows = flat != self.padding, np.full(len(flat), PADDING)

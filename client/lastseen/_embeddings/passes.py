@@ -55,3 +55,16 @@ def refuse_tracing() -> NoReturn:
         "a lastseen module keeps its id map outside torch, so it cannot be traced, scripted or exported; "
         "do that to the copy that lastseen.freeze(model) returns"
     )
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def check_uncaptured(device: torch.device) -> None:
+    """A CUDA graph would replay the example's rows for every input."""
+    if is_capturing(device):
+        raise InvalidInput(
+            "a lastseen module finds rows on the host, so a CUDA graph cannot capture it; "
+            "capture the rest of the model, or the copy that lastseen.freeze(model) returns"
+        )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lastseen._embeddings.transfers import upload
 from lastseen_core.columns import Array
 from lastseen_core.errors import InvalidInput
 
@@ -89,9 +90,8 @@ class Weights:
                 continue
             fill, data = init or getattr(self.module, "init_fn", None) or self.init, weight.data
             # Through `data`, or autograd would take this for a change under the other lookups of the step.
-            data.index_copy_(
-                0, lines := lines.to(data.device), self._initial_weights(here, shard.column, data, fill).to(data)
-            )
+            fresh, lines = self._initial_weights(here, shard.column, data, fill), upload(lines, data.device)
+            data.index_copy_(0, lines, fresh.to(data.dtype))
             for state in shard.fused_state:
                 _fill_rows(state, lines, 0)
             for state, value in _per_row_state(weight, optimizers):
@@ -106,12 +106,12 @@ class Weights:
         place = xxhash.xxh64_intdigest(ascii((self.name, column)).encode())
         seed = xxhash.xxh64_intdigest(rows.numpy().tobytes(), place)
         if fill is None:
-            return torch.from_numpy(_normal(shape, seed) * np.float32(_spread(weight)))
+            return upload(torch.from_numpy(_normal(shape, seed)), weight.device) * _spread(weight)
         fresh = torch.empty(shape, device="cpu")
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             fill(fresh)
-        return fresh
+        return upload(fresh, weight.device)
 
 
 def optimizers_of(optimizer: Any) -> list[Any]:
@@ -136,14 +136,13 @@ def _drawn() -> Array:
     return np.random.default_rng(0).standard_normal(_DRAWN, np.float32)
 
 
-def _spread(weight: Tensor) -> float:
-    """The standard deviation of a table's typical weights. Nothing records how it was initialised."""
+def _spread(weight: Tensor) -> Tensor:
+    """The standard deviation of a table's typical weights. Nothing records how it was initialised.
+
+    It stays on the device, since reading it would wait.
+    """
     step = max(min(weight.numel() // _SAMPLED_WEIGHTS, weight.shape[0] // 16), 1)
-    plain = weight.is_cpu and weight.dtype == torch.float32
-    sizes = np.abs(weight.numpy()[::step] if plain else weight[::step].float().cpu().numpy()).reshape(-1)
-    sizes.sort()
-    finite = len(sizes) if sizes[-1] < np.inf else sizes.searchsorted(np.inf)
-    return float(sizes[(finite - 1) // 2]) / _MEDIAN_OF_NORMAL if finite else 0.0
+    return weight[::step].float().abs().nan_to_num_(0, 0).median() / _MEDIAN_OF_NORMAL
 
 
 def _per_row_state(weight: Tensor, optimizers: Iterable[Any]) -> Iterator[tuple[Tensor, float]]:
@@ -163,6 +162,8 @@ def _per_row_state(weight: Tensor, optimizers: Iterable[Any]) -> Iterator[tuple[
 
 def _fill_rows(tensor: Tensor, lines: Tensor, value: float) -> None:
     if tensor.is_sparse:  # not coalesced first, since that would round the other rows differently
-        tensor.detach()._values()[torch.isin(tensor._indices()[0], lines)] = value
+        ordered, listed = lines.sort().values, tensor._indices()[0]  # on a GPU, `isin` waits
+        reset = ordered[torch.searchsorted(ordered, listed).clamp_(max=len(ordered) - 1)] == listed
+        (values := tensor.detach()._values()).masked_fill_(reset.view(-1, *[1] * (values.dim() - 1)), value)
     else:
-        tensor.detach().index_fill_(0, lines.to(tensor.device), value)
+        tensor.detach().index_fill_(0, upload(lines, tensor.device), value)

@@ -1,11 +1,11 @@
 """The event time of a managed model's lookups, from `set_time` or from features that carry timestamps."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from lastseen._embeddings.transfers import arguments, read
 from lastseen_core import columns
 from lastseen_core.columns import Array
 from lastseen_core.errors import InvalidInput
@@ -29,11 +29,10 @@ class EventTime:
 
     def carry(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """A forward pre-hook, which takes the timestamps of any features among the arguments."""
-        found = list(_timed([args, kwargs], 4))
+        found = [each for each in arguments([args, kwargs]) if isinstance(getattr(each, "timestamps", None), Tensor)]
         if found and not self._carries(found):
             self._carried = [
-                (each.values(), columns.times(each.timestamps.numpy(force=True), "timestamps").astype(np.int64))
-                for each in found
+                (each.values(), columns.times(read(each.timestamps), "timestamps").astype(np.int64)) for each in found
             ]
             self._given = self._given[:0]
             self._settle(np.concatenate([times for _, times in self._carried]))
@@ -50,7 +49,7 @@ class EventTime:
                 return times[start : start + ids.numel()]
         given, size = self._given, ids.numel()
         if offsets is not None and len(offsets) - len(given) in (0, 1) and len(given):
-            bags = offsets.numpy(force=True)[: len(given)].searchsorted(np.arange(size), "right") - 1
+            bags = read(offsets)[: len(given)].searchsorted(np.arange(size), "right") - 1
             return np.asarray(given[bags.clip(0)])
         if size and len(given) in (size, *ids.shape[:1]):
             return given.repeat(size // len(given))
@@ -59,7 +58,7 @@ class EventTime:
     def _carries(self, found: list[Any]) -> bool:
         """Whether an outer module has seen this batch. A loader may refill the same tensors, so the times decide."""
         return len(found) == len(self._carried) and all(
-            each.values() is values and np.array_equal(each.timestamps.numpy(force=True), times)
+            each.values() is values and np.array_equal(read(each.timestamps), times)
             for each, (values, times) in zip(found, self._carried, strict=True)
         )
 
@@ -67,21 +66,3 @@ class EventTime:
         if len(times):
             place = len(times) - 1 - int(_WITNESSES * len(times))
             self.now = int(np.partition(times, place)[place])
-
-
-def _timed(value: Any, depth: int) -> Iterator[Any]:
-    """The jagged tensors with timestamps in a batch, however it is nested."""
-    if isinstance(value, Tensor) or not depth:
-        return
-    if isinstance(getattr(value, "timestamps", None), Tensor) and callable(getattr(value, "lengths", None)):
-        yield value
-    elif isinstance(value, Mapping | list | tuple) or hasattr(value, "__dataclass_fields__"):
-        items = (
-            value
-            if isinstance(value, list | tuple)
-            else value.values()
-            if isinstance(value, Mapping)
-            else [getattr(value, field) for field in value.__dataclass_fields__]
-        )
-        for item in items:
-            yield from _timed(item, depth - 1)

@@ -16,7 +16,7 @@ from torch._compile import _disable_dynamo
 
 from lastseen._embeddings.attach import MappedTarget, targets_of
 from lastseen._embeddings.discovery import search
-from lastseen._embeddings.hooks import Hook, watch_gradients, watch_plain
+from lastseen._embeddings.hooks import Hook, watch_gradients, watch_passes, watch_plain
 from lastseen._embeddings.table import EmbeddingTable
 from lastseen._embeddings.weights import optimizers_of
 from lastseen._sending.capture import CapturedLookups
@@ -95,8 +95,9 @@ class Manager:
                 tracker._turnover.steps.requested = True
             target.configure(tracker.settings)
             self._undo += [handle.remove for handle in watch_gradients(target.found)]
-        if tracker.unit != "step":
-            for module in _holders(model):
+        for module in _holders(model, tables):
+            self._undo += [handle.remove for handle in watch_passes(module)]
+            if tracker.unit != "step":
                 self._undo.append(module.register_forward_pre_hook(Hook(tracker._time.carry), with_kwargs=True).remove)
         self._hook(optimizers)
         tracker._turnover.learn_pins()
@@ -248,11 +249,16 @@ def _rows_of(table: EmbeddingTable) -> int:
     return id(table.mapped or (table.weights if weight is None else weight))
 
 
-def _holders(model: Any) -> list[nn.Module]:
-    """The modules whose arguments may hold the features: those with one of ours somewhere inside."""
+def _holders(model: Any, tables: list[EmbeddingTable]) -> list[nn.Module]:
+    """The modules whose arguments may hold the features: those with a table somewhere inside."""
     roots = model.values() if isinstance(model, Mapping) else model if isinstance(model, list | tuple) else [model]
-    every = (module for root in roots for module in root.modules())
-    return [module for module in every if any("_mapped" in vars(inner) for inner in list(module.modules())[1:])]
+    plain = {table.weights.module for table in tables if table.weights and not table.mapped}
+    return [
+        module
+        for root in roots
+        for module in root.modules()
+        if any("_mapped" in vars(inner) or inner in plain for inner in list(module.modules())[1:])
+    ]
 
 
 def _innermost(optimizer: Any) -> Any:
