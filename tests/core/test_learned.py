@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 from benchmarks import returns
 from lastseen_core import wire
 from lastseen_core.batch.combine import combine
 from lastseen_core.batch.sightings import parse_batch
-from lastseen_core.policy.ranking import ordered
 from lastseen_core.protocol.batches import Observe
 from lastseen_core.protocol.rounds import Evict, Rank
 from lastseen_core.settings import Settings
@@ -52,12 +50,3 @@ def test_it_has_about_as_few_returns_as_the_better_of_lru_and_lfu(make):
     ids = make(np.random.default_rng(7))[:90_000]
     auto, *others = (returns.managed(ids, 1500, order) for order in (None, "lru", "lfu"))
     assert auto < 1.05 * min(others) < max(others)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_ordering_by_packed_keys_is_exact(seed):
-    random = np.random.default_rng(seed)
-    size, spans = random.choice([1, 2, 50, 3000]), random.choice([1, 3, 2**20, 2**45, 2**63 - 1], 3)
-    keys = [random.integers(-span, span, size) for span in spans]
-    keys.append(random.permutation(size) + random.choice([0, 2**62, -(2**63)], size))
-    assert ordered(list(map(torch.from_numpy, keys))).tolist() == np.lexsort(keys[::-1]).tolist()

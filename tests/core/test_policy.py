@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from lastseen import Tracker
+from lastseen_core.index import base
 from lastseen_core.policy import selection as policy
-from lastseen_core.policy.ranking import lowest, ordered
+from lastseen_core.policy.ranking import lowest, lowest_by_sorting, under, under_by_tensors
 from tests.client.test_against_reference import listed
 from tests.reference import Reference
 
@@ -27,7 +28,7 @@ CHOICES = {
 def test_a_sampled_bar_never_changes_the_result(seed, monkeypatch):
     rng = random.Random(seed)
     monkeypatch.setattr(policy, "_SAMPLE", rng.choice([4, 300, 1 << 15]))
-    monkeypatch.setattr(policy, "_SCAN_ROWS", 700)
+    monkeypatch.setattr(base, "_SCAN_ROWS", 700)
     own = {name: {f: rng.choice(values) for f, values in CHOICES.items() if rng.random() < 0.45} for name in "abc"}
     reference = Reference(tables=own)
     with Tracker("m", "memory://", tables=own) as tracker:
@@ -49,16 +50,29 @@ def test_the_share_is_taken_of_what_the_ttl_leaves():
     assert evicted.causes["item"] == ["ttl"] * 1000 + ["evict_share"] * 90
 
 
-@pytest.mark.parametrize("spread", [1, 3, 2**20, 2**63])
-def test_selection_and_ordering_agree_with_a_full_sort(spread):
-    rng = random.Random(spread)
-    rows = [(rng.randrange(5), rng.randrange(-spread, spread), id_) for id_ in [-(2**63), 2**63 - 1, *range(2000)]]
-    rng.shuffle(rows)
-    groups, *keys = torch.tensor(rows).T.contiguous()
-    quotas = [0, 1, 200, 399, 5000]
+@pytest.mark.parametrize("seed", range(40))
+def test_selection_and_ordering_agree_with_a_full_sort(seed):
+    rng = random.Random(seed)
+    size, spans = rng.choice([0, 1, 50, 600, 6000]), rng.choices([1, 3, 40, 2**20, 2**45, 2**63], k=2)
+    ids = [-(2**63), 2**63 - 1, *(rng.choice([0, 2**62, -(2**62)]) + at for at in range(size))][:size]
+    rows = [
+        (rng.randrange(5), *(rng.randrange(-span, span) >> rng.choice([0, 0, 30]) for span in spans), i) for i in ids
+    ]
+    groups, *keys = torch.tensor(rows, dtype=torch.int64).view(-1, 4).T
+    quotas = torch.tensor([0, 1, size // 10, size // 5, size])
     expected = [row for group, quota in enumerate(quotas) for row in sorted(r for r in rows if r[0] == group)[:quota]]
-    assert sorted(rows[place] for place in lowest(groups, torch.tensor(quotas), keys).tolist()) == expected
-    assert [rows[place] for place in ordered([groups, *keys]).tolist()] == sorted(rows)
+    assert sorted(rows[place] for place in lowest(groups, quotas, keys).tolist()) == expected
+    for places in lowest(groups, quotas, keys, in_order=True), lowest_by_sorting(groups, quotas, keys):
+        assert [rows[place] for place in places.tolist()] == expected
+
+
+def test_thresholds_pass_the_same_records_on_either_device():
+    chance = torch.Generator().manual_seed(0)
+    records, thresholds = torch.randint(4, (500, 3), generator=chance), torch.randint(4, (4, 2, 2), generator=chance)
+    priorities = torch.randint(4, (500,), generator=chance)
+    for admitted in None, records[:, 0] > 1:
+        given = records, priorities, admitted, thresholds
+        assert torch.equal(passed := under(*given), under_by_tensors(*given)) and 0 < passed.sum() < 500
 
 
 def test_a_score_survives_years_of_timestamps_in_any_order():

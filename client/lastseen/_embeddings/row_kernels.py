@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.cpu_kernels import AHEAD, PADDING, delete, hash_of, home, insert, look_ahead, resolve
-from lastseen_core.index.intrinsics import kernel, prefetch
+from lastseen_core.index.cpu_kernels import PADDING, delete, hash_of, home, insert, look_ahead, resolve
+from lastseen_core.index.intrinsics import AHEAD, kernel, prefetch
 from lastseen_core.layout import ID, LAST_SEEN, LIVE, META
 
 STAMP = LAST_SEEN

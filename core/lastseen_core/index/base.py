@@ -16,16 +16,21 @@ devices, so nothing that users see depends on row order.
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lastseen_core.columns import Array
 from lastseen_core.index.scores import advance, stored_scores
 from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, META, TABLE_MASK
 from lastseen_core.limits import MAX_TABLES
 from lastseen_core.units import INT64_MAX
+
+Column = TypeVar("Column", Tensor, Array)
+_SCAN_ROWS = 1 << 15
 
 
 class Keys(NamedTuple):
@@ -46,9 +51,20 @@ class Keys(NamedTuple):
         return self.tables.repeat_interleave(self.offsets.diff(), output_size=len(self.ids))
 
 
-def counts_of(meta: Tensor) -> Tensor:
+def counts_of(meta: Column) -> Column:
     """The count of sightings that is packed into each META word."""
     return (meta >> COUNT_SHIFT) & ((1 << (64 - COUNT_SHIFT)) - 1)
+
+
+def places_of(flags: Tensor) -> Tensor:
+    """The places of the flags that are set. On a CPU, NumPy finds them several times as fast."""
+    return torch.from_numpy(np.flatnonzero(flags.numpy())) if flags.is_cpu else flags.nonzero().flatten()
+
+
+def chunks(index: "Index") -> Iterator[tuple[int, Tensor]]:
+    """An index's records in chunks, each with its first row, so that no temporary tensor is as long as the index."""
+    records, size = index.records, max(_SCAN_ROWS, 4 * index.launch_size)
+    return ((start, records[start : start + size]) for start in range(0, len(records), size))
 
 
 class Borrower(Protocol):

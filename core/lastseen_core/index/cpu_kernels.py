@@ -14,12 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.intrinsics import LANES, inline, kernel, lanes_within, lowest_bit, mix, prefetch
+from lastseen_core.index.intrinsics import AHEAD, LANES, inline, kernel, lanes_within, lowest_bit, mix, prefetch
 from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, SCORE, TABLE_MASK
 from lastseen_core.units import INT64_MIN
 
 ENTRIES = LANES - 1
-AHEAD = 16
 PADDING = 3 * AHEAD
 _FURTHER = -2
 
@@ -260,7 +259,7 @@ def older(records: Any, cutoffs: Any, rows: Any) -> int:
     for first in range(0, len(records), 32):
         bits: Any = 0
         for at in range(min(32, len(records) - first)):
-            prefetch(records, (first + at + 16 * AHEAD) * records.shape[1])
+            prefetch(records, (first + at + 256) * records.shape[1])
             bits |= np.int64(records[_u(first + at), LAST_SEEN] < latest) << at
         while bits:
             row, bits = _u(first + lowest_bit(bits)), bits & (bits - 1)

@@ -13,6 +13,8 @@ from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 LANES = 16
+AHEAD = 48
+"""How many ids before its turn an id's memory is fetched. With fewer, the core still waits."""
 
 _i32, _i64 = ir.IntType(32), ir.IntType(64)
 
@@ -81,6 +83,16 @@ def _lowest_bit(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(arguments[0], cgutils.false_bit)
 
 
+def _bit_length(typing: Any, bits: Any) -> Any:
+    """How many bits a number has, read as unsigned."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(_i64(64), builder.ctlz(arguments[0], cgutils.false_bit))
+
+    return types.int64(types.int64), emit
+
+
 prefetch = intrinsic(_prefetch)
 lanes_within = intrinsic(_lanes_within)
 lowest_bit = intrinsic(_lowest_bit)
+bit_length = intrinsic(_bit_length)

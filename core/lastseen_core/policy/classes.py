@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.intrinsics import inline, kernel
-from lastseen_core.layout import AGES, COUNT_SHIFT, COUNTS, ID, LAST_SEEN, META, TABLE_MASK
-from lastseen_core.policy.sketch import AHEAD, count_of, fetch
+from lastseen_core.index.intrinsics import inline, kernel, mix
+from lastseen_core.layout import AGES, CLASSES, COUNT_SHIFT, COUNTS, ID, LAST_SEEN, META, TABLE_MASK
+from lastseen_core.policy.sketch import count_of, fetch
 
 _HALF_TRAINED = np.float32(2)
 _u = np.uint64
@@ -33,25 +33,21 @@ def _discounted(rate: Any, count: int) -> Any:
 
 
 @inline
-def _key(records: Any, salts: Any, row: int) -> Any:
-    return records[_u(row), ID] + salts[_u(records[_u(row), META] & TABLE_MASK)]
-
-
-@inline
-def _counts(records: Any, salts: Any, slots: Any, row: int) -> tuple[Any, Any]:
-    """A record's own count, and that with the sketch's."""
-    fetch(slots, _key(records, salts, min(row + AHEAD, len(records) - 1)))
-    count = np.int64(_u(records[_u(row), META]) >> _u(COUNT_SHIFT))
-    return count, count + count_of(slots, _key(records, salts, row))
+def _count(records: Any, row: Any) -> Any:
+    return np.int64(_u(records[row, META]) >> _u(COUNT_SHIFT))
 
 
 @kernel
 def totals(records: Any, salts: Any, slots: Any) -> tuple[Any, Any]:
-    """Each record's key in the sketch, and its count with the one that it had when it was last evicted."""
-    keys, found = np.empty(len(records), np.int64), np.empty(len(records), np.int64)
-    for row in range(len(records)):
-        keys[row], found[row] = _key(records, salts, row), _counts(records, salts, slots, row)[1]
-    return keys, found
+    """Each record's hash in the sketch, and its count with the one that it had when it was last evicted."""
+    hashes, found = np.empty(len(records), np.uint64), np.empty(len(records), np.int64)
+    for row in range(_u(len(records))):
+        hashes[row] = mix(records[row, ID] + salts[_u(records[row, META] & TABLE_MASK)])
+        found[row] = _count(records, row)
+    for at in range(len(records) if len(slots) else 0):
+        fetch(slots, hashes, at)
+        found[_u(at)] += count_of(slots, hashes[_u(at)])
+    return hashes, found
 
 
 @kernel
@@ -63,13 +59,13 @@ def classes(times: Any, last_seen: Any, counts: Any) -> Any:
 
 
 @kernel
-def rates(records: Any, salts: Any, slots: Any, times: Any, offsets: Any, known: Any, discount: bool) -> Any:
+def rates(records: Any, totals: Any, times: Any, places: Any, known: Any, discount: bool) -> Any:
     """The rate of each record's class or, with `discount`, its worth."""
     found = np.empty(len(records), np.float32)
-    for row in range(len(records)):
-        table, (count, total) = _u(records[row, META] & TABLE_MASK), _counts(records, salts, slots, row)
-        rate = known[_u(offsets[table] + _class(times[table], records[row, LAST_SEEN], total))]
-        found[row] = _discounted(rate, count) if discount else rate
+    for row in range(_u(len(records))):
+        table = _u(records[row, META] & TABLE_MASK)
+        rate = known[_u(places[table] * CLASSES + _class(times[table], records[row, LAST_SEEN], totals[row]))]
+        found[row] = _discounted(rate, _count(records, row)) if discount else rate
     return found
 
 

@@ -20,40 +20,36 @@ import xxhash
 from torch import Tensor
 
 from lastseen_core.columns import Array
-from lastseen_core.index.base import Index, Keys, counts_of
+from lastseen_core.index.base import Index, Keys, chunks, counts_of, places_of
 from lastseen_core.layout import AGES, CLASSES, COUNTS, ID, LAST_SEEN, META, SAMPLE_WIDTH, TABLE_MASK
-from lastseen_core.policy import classes
-from lastseen_core.policy.ranking import lowest
+from lastseen_core.policy import classes, evidence
+from lastseen_core.policy.evidence import TRIALS
+from lastseen_core.policy.ranking import lowest_on_host
 from lastseen_core.policy.sketch import Sketch
 from lastseen_core.units import INT64_MIN
 
 _TABLE, _ID, _LAST_SEEN, _TOTAL, _BASELINE, _CLASS = range(SAMPLE_WIDTH)
 """A sampled id at the last round: its count with the sketch's, its count in the index, and its class."""
 
-_TRIALS = AGES - 1
-"""No age has this class. It holds how many of the first to go were seen again: by the rates, and by age alone."""
 _TRIED_SHARE = 8
-_DECAY = 0.98
-_PRIOR_EXPOSURES = 20.0
-_LEAST_EXPOSURES = 500
 _MOST_SAMPLED, _SAMPLED_IN_A_TABLE = 1 << 15, (256, 8192)
 _EVICTED_PER_SAMPLED = 2
 _SPREAD = 0x5851F42D4C957F2D
 
 
 class Learned:
-    """The evidence of one partition, the rates that follow from it, and the sketch."""
+    """The evidence of one partition, the rates that follow from it, and the sketch. All are on the host."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self) -> None:
         self.sketch = Sketch()
-        self.sample = torch.empty((0, SAMPLE_WIDTH), dtype=torch.int64, device=device)
-        self.evidence = torch.empty((0, 2, AGES, COUNTS), device=device)
+        self.sample: Array = np.empty((SAMPLE_WIDTH, 0), np.int64)
+        self.evidence: Array = np.empty((0, 2, AGES, COUNTS), np.float32)
         """For each table that learns, the sightings and the exposures of each class."""
-        self.rates = self.evidence[:, 0]
+        self.rates: Array = np.empty((0, AGES, COUNTS), np.float32)
         """Sightings, as a multiple of the table's average. They are 0 in a table that has too little evidence."""
-        self.tables = self._places = self._offsets = self.sample[:, 0]
-        self._salts = np.empty(0, np.int64)
-        self.ready = torch.empty(0, dtype=torch.bool, device=device)
+        self.tables: Array = np.empty(0, np.int64)
+        self._places = self._salts = self.tables
+        self.ready: Array = np.empty(0, bool)
         """By table number, whether it has enough evidence, and its rates have done no worse than age alone."""
 
     @property
@@ -62,133 +58,106 @@ class Learned:
 
     def configure(self, names: Sequence[str], learns: Sequence[bool]) -> None:
         """A table that stops learning forgets what it had learnt."""
-        flags, was, before = self.ready.new_tensor(learns), self.tables, self.evidence
+        flags, was, before = np.array(learns, bool), self.tables, self.evidence
         salts = [xxhash.xxh64_intdigest(name.encode(errors="replace")) >> 1 for name in names[len(self._salts) :]]
         self._salts = np.append(self._salts, np.array(salts, np.int64))
-        self.tables, self._places = flags.nonzero().flatten(), (flags.cumsum(0) - 1).clamp_(min=0)
-        self._offsets = self._places * CLASSES
-        if not torch.equal(was, self.tables):
-            self.evidence = before.new_zeros((len(self.tables), *before.shape[1:]))
+        self.tables, self._places = np.flatnonzero(flags), (flags.cumsum() - 1).clip(0)
+        if not np.array_equal(was, self.tables):
+            self.evidence = np.zeros((len(self.tables), *before.shape[1:]), np.float32)
             self.evidence[self._places[was][flags[was]]] = before[flags[was]]
-            self.sample = self.sample[flags[self.sample[:, _TABLE]]]
+            self.sample = self.sample.compress(flags[self.sample[_TABLE]], 1)
         self._estimate()
 
     def totals(self, records: Tensor) -> Tensor:
         """Each record's count, with the one that its id had when it was last evicted."""
-        return torch.from_numpy(classes.totals(_host(records), self._salts, self.sketch.slots)[1]).to(records.device)
+        return torch.from_numpy(self._totals(_host(records))[1]).to(records.device)
 
     def remember(self, records: Tensor) -> None:
         """Write the counts of ids that are about to be forgotten to the sketch."""
-        self.sketch.write(*classes.totals(_host(records), self._salts, self.sketch.slots))
+        self.sketch.write(*self._totals(_host(records)))
 
     def rates_of(self, records: Tensor, times: Tensor, *, discounted: bool = False) -> Tensor:
         """How often each id can expect to be seen, against the average. `times` has each table's own."""
-        known = _host(times), _host(self._offsets), _host(self.rates.view(-1))
-        found = classes.rates(_host(records), self._salts, self.sketch.slots, *known, discounted)
+        own = _host(records)
+        found = classes.rates(own, self._totals(own)[1], _host(times), self._places, self.rates.ravel(), discounted)
         return torch.from_numpy(found).to(records.device)
 
-    def learn(self, indexes: Sequence[Index], going: Sequence[Tensor], times: Tensor) -> None:
+    def learn(self, indexes: Sequence[Index], going: Sequence[Tensor], times: Array) -> None:
         """Take one round into account, before the rows that are `going` leave each index."""
-        if not len(self.tables):
-            return
-        old, sizes = self.sample, (indexes[0].sizes + indexes[1].sizes)[: len(times)]
-        keys = Keys(
-            old[:, _TABLE].contiguous(), torch.arange(len(old) + 1, device=old.device), old[:, _ID].contiguous()
-        )
-        counts, absent = torch.zeros_like(keys.ids), torch.ones_like(keys.ids, dtype=torch.bool)
+        old, sizes = self.sample, _host((indexes[0].sizes + indexes[1].sizes)[: len(times)])
+        counts, absent = np.zeros_like(old[_ID]), np.ones(len(old[_ID]), bool)
         for index in filter(len, indexes):
-            rows = index.find(keys)
-            counts += counts_of(index.records[:, META].index_select(0, rows.clamp(min=0))) * (rows >= 0)
-            absent &= rows < 0
-        self._add_evidence(old, (counts - old[:, _BASELINE]).clamp_(min=0))
+            columns = old[_TABLE], np.arange(len(counts) + 1), old[_ID]
+            rows = index.find(Keys(*(torch.from_numpy(column).to(index.device) for column in columns)))
+            present = _host(rows) >= 0
+            counts += _host(counts_of(index.records[:, META].gather(0, rows.clamp(min=0)))) * present
+            absent &= ~present
+        self._add_evidence(old, np.maximum(counts - old[_BASELINE], 0))
 
         wanted = min(max(_MOST_SAMPLED // len(self.tables), _SAMPLED_IN_A_TABLE[0]), _SAMPLED_IN_A_TABLE[1])
-        bounds = torch.full_like(sizes, INT64_MIN)
-        shares = (wanted << 30) // sizes[self.tables].clamp(min=wanted)
+        bounds = np.full_like(sizes, INT64_MIN)
+        shares = (wanted << 30) // np.maximum(sizes[self.tables], wanted)
         bounds[self.tables] = (shares - 1 - (1 << 29)) << 34 | ((1 << 34) - 1)
-        evicted = old[absent & (keys.ids * _SPREAD <= bounds[keys.tables])]
-        evicted[:, _BASELINE] = 0
-        quotas = torch.full_like(sizes, _EVICTED_PER_SAMPLED * wanted)
-        youngest = lowest(evicted[:, _TABLE], quotas, [~evicted[:, _LAST_SEEN], evicted[:, _ID]])
+        gone = np.flatnonzero(absent & (old[_ID] * _SPREAD <= bounds[old[_TABLE]]))
+        quotas = np.full_like(sizes, _EVICTED_PER_SAMPLED * wanted)
+        youngest = lowest_on_host(old[_TABLE][gone], quotas, [~old[_LAST_SEEN][gone], old[_ID][gone]])
+        evicted = old.take(gone[youngest], 1)
+        evicted[_BASELINE] = 0
         live = [self._sampled(index, rows, bounds) for index, rows in zip(indexes, going, strict=True) if len(index)]
-        self.sample = sample = torch.cat([evicted[youngest], *live])
-        found = classes.classes(*map(_host, (times[sample[:, _TABLE]], sample[:, _LAST_SEEN], sample[:, _TOTAL])))
-        sample[:, _CLASS] = torch.from_numpy(found).to(sample.device)
+        self.sample = sample = np.concatenate([evicted, *live], 1)
+        sample[_CLASS] = classes.classes(times[sample[_TABLE]], sample[_LAST_SEEN], sample[_TOTAL])
 
-    def load(self, numbers: Tensor, cells: Tensor, evidence: Tensor, sample: Tensor) -> None:
+    def load(self, numbers: Array, cells: Array, values: Array, sample: Array) -> None:
         """Merge in what `save` gave, whose table `t` is number `numbers[t]` here. The larger of each value stays."""
         tables = numbers[cells // (2 * CLASSES)]
-        known = torch.isin(tables, self.tables)
+        known = np.isin(tables, self.tables)
         places = (self._places[tables] * 2 * CLASSES + cells % (2 * CLASSES))[known]
-        self.evidence.view(-1).scatter_reduce_(0, places, evidence[known], "amax")
-        sample = torch.cat([numbers[sample[:, :1]], sample[:, 1:]], 1)
-        fresh = torch.isin(sample[:, _TABLE], self.tables) & ~torch.isin(sample[:, _TABLE], self.sample[:, _TABLE])
-        self.sample = torch.cat([self.sample, sample[fresh]])
+        np.maximum.at(self.evidence.reshape(-1), places, values[known])
+        sample = np.vstack([numbers[sample[:, _TABLE]], sample.T[1:]])
+        fresh = np.isin(sample[_TABLE], self.tables) & ~np.isin(sample[_TABLE], self.sample[_TABLE])
+        self.sample = np.ascontiguousarray(np.concatenate([self.sample, sample.compress(fresh, 1)], 1))
         self._estimate()
 
-    def save(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The cells of the evidence that are in use, numbered by table; their values; and the sample."""
-        used = self.evidence.view(-1).nonzero().flatten()
+    def save(self) -> tuple[Array, Array, Array]:
+        """The cells of the evidence that are in use, numbered by table; their values; and a row for each sampled id."""
+        used = np.flatnonzero(self.evidence)
         cells = self.tables[used // (2 * CLASSES)] * 2 * CLASSES + used % (2 * CLASSES)
-        return cells, self.evidence.view(-1)[used], self.sample.clone()
+        return cells, self.evidence.take(used), self.sample.T.copy()
 
-    def _sampled(self, index: Index, going: Tensor, bounds: Tensor) -> Tensor:
-        """The index's ids whose hash is within their table's bound, as rows of the sample."""
-        widest, size = int(bounds.max()), max(1 << 16, 4 * index.launch_size)
-        chunks = index.records[:, ID].split(size)
-        rows = torch.cat([(ids * _SPREAD <= widest).nonzero().flatten() + n * size for n, ids in enumerate(chunks)])
-        records = index.records.index_select(0, rows)
-        ids, meta = records[:, ID], records[:, META]
-        tables, counts = meta & TABLE_MASK, counts_of(meta)
-        stays = torch.ones(len(index.records), dtype=torch.bool, device=rows.device).index_fill_(0, going, False)[rows]
-        sample = torch.stack([tables, ids, records[:, LAST_SEEN], self.totals(records), counts * stays, meta], 1)
-        return sample[(meta != 0) & (bounds[tables] > INT64_MIN) & (ids * _SPREAD <= bounds[tables])]
+    def _totals(self, records: Array) -> tuple[Array, Array]:
+        return classes.totals(records, self._salts, self.sketch.slots)
 
-    def _add_evidence(self, old: Tensor, sightings: Tensor) -> None:
-        """Each round weighs the same, however long it was: short ones, which come when tastes change, matter most."""
-        tables, cells = old[:, _TABLE].contiguous(), old[:, _CLASS] + self._offsets[old[:, _TABLE]]
-        sums = cells.new_zeros((2, len(self.tables) * CLASSES))  # whole numbers, which add up alike in any order
-        sums[0].index_add_(0, cells, sightings)
-        sums[1].index_add_(0, cells, torch.ones_like(sightings))
-        totals = sums.view(2, len(self.tables), -1).sum(2)
-        more = sums.view(2, -1, AGES, COUNTS).transpose(0, 1).float()
-        more[:, 0] *= (totals[1] / totals[0].clamp(min=1))[:, None, None]
+    def _sampled(self, index: Index, going: Tensor, bounds: Array) -> Array:
+        """The index's ids whose hash is within their table's bound, as columns of the sample."""
+        widest = int(bounds.max())
+        rows = _host(torch.cat([places_of(some[:, ID] * _SPREAD <= widest) + start for start, some in chunks(index)]))
+        records = _host(index.records.index_select(0, torch.from_numpy(rows).to(index.device)))
+        own = bounds[records[:, META] & TABLE_MASK]
+        kept = np.flatnonzero((records[:, META] != 0) & (own > INT64_MIN) & (records[:, ID] * _SPREAD <= own))
+        records, leaves = records.take(kept, 0), np.zeros(len(index.records), bool)
+        meta, leaves[_host(going)] = records[:, META], True
+        baselines = counts_of(meta) * ~leaves[rows[kept]]
+        columns = meta & TABLE_MASK, records[:, ID], records[:, LAST_SEEN], self._totals(records)[1], baselines, meta
+        return np.stack(columns)
 
-        held = old[:, _BASELINE] > 0
-        tables, seen, keys = tables[held], sightings[held] > 0, [old[held, _LAST_SEEN], old[held, _ID]]
-        worth = classes.discounted(_host(self.rates.view(-1)[cells[held]]), _host(old[held, _BASELINE]))
-        quotas = torch.bincount(tables, minlength=len(self._places)) // _TRIED_SHARE
-        for rival, order in enumerate([[torch.from_numpy(worth).view(torch.int32).to(tables), *keys], keys]):
-            first = lowest(tables, quotas, order)
-            more[:, rival, _TRIALS, 0] = torch.bincount(tables[first][seen[first]], minlength=len(quotas))[self.tables]
-
-        decay = torch.where(totals[0] > 0, _DECAY, 1.0)[:, None, None, None]  # a round with no traffic says nothing
-        self.evidence = (self.evidence * decay + more * (decay < 1)).contiguous()
-        self.evidence.masked_fill_(self.evidence < 1e-3, 0)
+    def _add_evidence(self, old: Array, sightings: Array) -> None:
+        places, held = self._places[old[_TABLE]], np.flatnonzero(old[_BASELINE])
+        cells = places * CLASSES + old[_CLASS]
+        worth = classes.discounted(self.rates.take(cells[held]), old[_BASELINE][held])
+        places, seen, keys = places[held], sightings[held] > 0, [old[_LAST_SEEN][held], old[_ID][held]]
+        quotas = np.bincount(places, minlength=len(self.tables)) // _TRIED_SHARE
+        firsts = (lowest_on_host(places, quotas, order) for order in ([worth.view(np.int32), *keys], keys))
+        trials = [np.bincount(places[first][seen[first]], minlength=len(quotas)) for first in firsts]
+        evidence.add_round(self.evidence, cells, sightings, np.stack(trials, 1))
         self._estimate()
 
     def _estimate(self) -> None:
-        """A class with few exposures is taken to be like others of its age and others of its count."""
-        evidence = self.evidence.clone()
-        evidence[:, :, _TRIALS] = 0
-        by_age, by_count = evidence.sum(3), evidence.sum(2)
-        sightings, exposures = by_age.sum(2).unbind(1)
-        age_rates = _shrunk(by_age, _rate(by_age.flip(2).cumsum(2).flip(2)))
-        count_rates = _shrunk(by_count, _rate(by_count.cumsum(2))).cummax(1).values
-        expected = age_rates[:, :, None] * count_rates[:, None] * (exposures / sightings.clamp(min=1))[:, None, None]
-        enough = exposures >= _LEAST_EXPOSURES
-        self.rates = (_shrunk(evidence, expected) * enough[:, None, None]).contiguous()
-        ours, by_time = self.evidence[:, :, _TRIALS, 0].unbind(1)
-        self.ready = self.ready.new_zeros(len(self._places)).index_put_((self.tables,), enough & (ours <= by_time + 1))
+        self.rates = np.zeros((len(self.tables), AGES, COUNTS), np.float32)
+        self.ready = np.zeros(len(self._places), bool)
+        if len(self.tables):
+            ours, by_time = self.evidence[:, :, TRIALS, 0].T
+            self.ready[self.tables] = evidence.estimate(self.evidence, self.rates) & (ours <= by_time + 1)
 
 
 def _host(tensor: Tensor) -> Array:
     return tensor.contiguous().numpy(force=True)
-
-
-def _rate(evidence: Tensor) -> Tensor:
-    return evidence[:, 0] / (evidence[:, 1] + 1)
-
-
-def _shrunk(evidence: Tensor, expected: Tensor) -> Tensor:
-    return (evidence[:, 0] + _PRIOR_EXPOSURES * expected) / (evidence[:, 1] + _PRIOR_EXPOSURES)

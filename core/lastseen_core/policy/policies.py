@@ -17,9 +17,7 @@ from lastseen_core.units import INT64_MAX
 class Policies:
     """Each table's policy, with what has been learnt so far. Make it anew when either changes."""
 
-    def __init__(self, policies: Sequence[Policy], learned: Learned) -> None:
-        device = learned.sample.device
-
+    def __init__(self, policies: Sequence[Policy], learned: Learned, device: torch.device) -> None:
         def column(values: Iterable[float | None], absent: float, dtype: torch.dtype = torch.float64) -> Tensor:
             return torch.tensor([absent if value is None else value for value in values], dtype=dtype, device=device)
 
@@ -41,7 +39,8 @@ class Policies:
         self.remembers = flags(p.learns for p in policies)
         """Whether the counts of a table's evicted ids go to the sketch."""
 
-        each = zip(policies, learned.ready.tolist(), strict=True)
+        self.ready: list[bool] = learned.ready.tolist()
+        each = zip(policies, self.ready, strict=True)
         orders: list[Order] = ["lru" if p.order == "auto" and not ready else p.order for p, ready in each]
         self.users = Counter(orders)
         self.orders = {order: flags(own == order for own in orders) for order in self.users if order != "lru"}

@@ -11,11 +11,10 @@ import numpy as np
 
 from lastseen_core.columns import Array
 from lastseen_core.index.cpu import pages
-from lastseen_core.index.intrinsics import inline, kernel, mix, prefetch
+from lastseen_core.index.intrinsics import AHEAD, inline, kernel, prefetch
 
 EXACT_UP_TO = 40
 """Larger counts are rounded down, by up to a quarter."""
-AHEAD = 16
 
 _FEWEST_SLOTS = 1 << 17
 _COUNTS = np.array([*range(EXACT_UP_TO), *(round(EXACT_UP_TO * (4 / 3) ** step) for step in range(64 - EXACT_UP_TO))])
@@ -26,7 +25,7 @@ _u = np.uint64
 
 
 class Sketch:
-    """It is on the host, and takes no memory until something is written. A key is an id plus a number for its table."""
+    """It is on the host, and takes no memory until something is written."""
 
     def __init__(self) -> None:
         self.slots: Array = np.zeros(0, np.uint16)
@@ -38,8 +37,8 @@ class Sketch:
             if len(before):
                 self.slots.reshape(-1, len(before))[:] = before
 
-    def write(self, keys: Array, counts: Array) -> None:
-        _write(self.slots, keys, _COUNTS.searchsorted(counts, "right") - 1)
+    def write(self, hashes: Array, counts: Array) -> None:
+        _write(self.slots, hashes, counts)
 
     def merge(self, size: int, start: int, part: Array) -> None:
         """Take in the slots from `start` on of a sketch of this size, keeping the larger counts."""
@@ -49,37 +48,38 @@ class Sketch:
 
 
 @inline
-def _place(slots: Any, key: int) -> Any:
-    return mix(key) & _u(len(slots) - 1)
+def _place(slots: Any, hashed: Any) -> Any:
+    return hashed & _u(len(slots) - 1)
 
 
 @inline
-def _print(key: int) -> Any:
-    return np.int64(mix(key) >> _u(64 - _PRINT_BITS))
+def _print(hashed: Any) -> Any:
+    return np.int64(hashed >> _u(64 - _PRINT_BITS))
 
 
 @inline
-def fetch(slots: Any, key: int) -> None:
-    prefetch(slots, np.int64(_place(slots, key)))
+def fetch(slots: Any, hashes: Any, at: int) -> None:
+    """Start fetching the slot of a hash some way after this one."""
+    prefetch(slots, np.int64(_place(slots, hashes[_u(min(at + AHEAD, len(hashes) - 1))])))
 
 
 @inline
-def count_of(slots: Any, key: int) -> Any:
-    if not len(slots):
-        return 0
-    held = np.int64(slots[_place(slots, key)])
-    return _COUNTS[_u((held >> _PRINT_BITS) * (held & _PRINT == _print(key)))]
+def count_of(slots: Any, hashed: Any) -> Any:
+    held = np.int64(slots[_place(slots, hashed)])
+    return _COUNTS[_u((held >> _PRINT_BITS) * (held & _PRINT == _print(hashed)))]
 
 
 @kernel
-def _write(slots: Any, keys: Any, levels: Any) -> None:
+def _write(slots: Any, hashes: Any, counts: Any) -> None:
     """Each occupant wears down once however many ids come for its slot, so their order does not matter."""
-    worn: Any = np.empty(len(keys), np.uint16)
-    for at in range(len(keys)):
-        fetch(slots, keys[min(at + AHEAD, len(keys) - 1)])
-        worn[at] = max(np.int64(slots[_place(slots, keys[at])]) - _PRINT - 1, 0)
-    for at in range(len(keys)):
-        slots[_place(slots, keys[at])] = worn[at]
-    for at in range(len(keys)):
-        place = _place(slots, keys[at])
-        slots[place] = max(np.int64(slots[place]), levels[at] << _PRINT_BITS | _print(keys[at]))
+    worn: Any = np.empty(len(hashes), np.uint16)
+    for at in range(len(hashes)):
+        fetch(slots, hashes, at)
+        worn[at] = max(np.int64(slots[_place(slots, hashes[at])]) - _PRINT - 1, 0)
+    for at in range(len(hashes)):
+        slots[_place(slots, hashes[at])] = worn[at]
+    for at in range(len(hashes)):
+        place, level = _place(slots, hashes[at]), min(counts[at], EXACT_UP_TO)
+        while level + 1 < len(_COUNTS) and _COUNTS[level + 1] <= counts[at]:
+            level += 1
+        slots[place] = max(np.int64(slots[place]), level << _PRINT_BITS | _print(hashes[at]))

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from lastseen_core.columns import Array
 from lastseen_core.layout import SAMPLE_WIDTH
 from lastseen_core.protocol.checkpoints import Piece
 from lastseen_core.state.model import Model
@@ -22,7 +19,7 @@ def pieces(model: Model) -> Iterator[Piece]:
     learned, names = model.tables.learned, list(model.tables.numbers)
     partition, partitions, slots = model.partition, model.settings.partitions, learned.sketch.slots
     if len(learned.tables):
-        cells, values, sample = (part.cpu().numpy().ravel() for part in learned.save())
+        cells, values, sample = (part.ravel() for part in learned.save())
         yield {
             "names": names,
             "evidence": {
@@ -50,13 +47,9 @@ def pieces(model: Model) -> Iterator[Piece]:
 def load(model: Model, piece: Piece) -> None:
     """Merge in a checked piece, if it is one of these."""
     tables = model.tables
-
-    def tensor(array: Array) -> torch.Tensor:
-        return torch.tensor(array, device=tables.device)
-
     if evidence := piece.get("evidence"):
         numbers, sample = tables.number(piece["names"]), evidence["sample"].reshape(-1, SAMPLE_WIDTH)
-        tables.learned.load(*map(tensor, (numbers, evidence["cells"], evidence["values"], sample)))
+        tables.learned.load(numbers, evidence["cells"], evidence["values"], sample)
         tables.refresh_policies()
     if sketch := piece.get("sketch"):
         tables.learned.sketch.merge(sketch["size"], sketch["start"], sketch["slots"])

@@ -111,7 +111,11 @@ def list_candidates(model: Model, operation: ListCandidates) -> PartitionCandida
 @Rank.handler(HANDLERS)
 def rank(model: Model, operation: Rank) -> PartitionRanking:
     now = model.now if operation.now is None else operation.now
-    return {"listing": views.next_to_go(model.tables, operation.counts, now or 0), "pins": dict(model.tables.pins)}
+    only = ["ids"] if model.settings.partitions == 1 else None  # the rest serves to join the partitions' lists
+    return {
+        "listing": views.next_to_go(model.tables, operation.counts, now or 0, only),
+        "pins": dict(model.tables.pins),
+    }
 
 
 @Assess.handler(HANDLERS)

@@ -1,9 +1,10 @@
 """Reading how full the tables are, and what `order="auto"` has learnt."""
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from lastseen_core.layout import AGES, COUNTS, META, TABLE_MASK
+from lastseen_core.columns import Array
+from lastseen_core.layout import AGES, CLASSES, COUNTS, META, TABLE_MASK
 from lastseen_core.policy.selection import scan
 from lastseen_core.protocol.log import Handlers
 from lastseen_core.protocol.statistics import BAND, CountRows, PartitionRows
@@ -17,14 +18,14 @@ def count_rows(model: Model, _: CountRows) -> PartitionRows:
     tables, policies, learned = model.tables, model.tables.policies, model.tables.learned
     names, admitted = list(tables.numbers), tables.sizes()
     for index in tables.indexes:
-        waiting = scan(index, policies.gated, lambda records, _: ~policies.admitted(records))
+        waiting = scan(index, policies.gated, lambda records: ~policies.admitted(records))
         for number, count in enumerate(torch.bincount(index.records[waiting, META] & TABLE_MASK).tolist()):
             admitted[names[number]] -= count
     exposures = learned.evidence[:, 1] * learned.ready[learned.tables][:, None, None]
-    sums = torch.stack([_banded(learned.rates * exposures), _banded(exposures)], 1)
+    sums = np.stack([_banded(learned.rates * exposures), _banded(exposures)], 1)
     learners = [names[number] for number in learned.tables.tolist()]
-    return {"admitted": admitted, "learners": learners, "sums": sums.flatten(1).cpu().numpy()}
+    return {"admitted": admitted, "learners": learners, "sums": sums.reshape(len(sums), 2 * CLASSES // BAND**2)}
 
 
-def _banded(values: Tensor) -> Tensor:
-    return values.reshape(len(values), AGES // BAND, BAND, COUNTS // BAND, BAND).sum((2, 4))
+def _banded(values: Array) -> Array:
+    return np.asarray(values.reshape(len(values), AGES // BAND, BAND, COUNTS // BAND, BAND).sum((2, 4)))

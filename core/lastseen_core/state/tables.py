@@ -13,7 +13,7 @@ from torch import Tensor
 from lastseen_core.batch.sightings import Batch
 from lastseen_core.columns import Array
 from lastseen_core.index import Kernels, scores
-from lastseen_core.index.base import Index, Keys, counts_of
+from lastseen_core.index.base import Index, Keys, counts_of, places_of
 from lastseen_core.index.staging import Stager
 from lastseen_core.layout import ADMITTED, ANNOUNCED, COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, SCORE, TABLE_MASK
 from lastseen_core.policy.learned import Learned
@@ -34,8 +34,8 @@ class Tables:
         self.device = kernels.device
         self.stager = Stager(kernels.device)
         self.numbers: dict[str, int] = {}
-        self.learned = Learned(self.device)
-        self.policies = Policies([], self.learned)
+        self.learned = Learned()
+        self.policies = Policies([], self.learned, self.device)
         self.pins: dict[str, Array] = {}
         self._kernels, self._seed, self._partition = kernels, seed, partition
         self._settings = Settings.parse({})
@@ -77,7 +77,7 @@ class Tables:
         self.number(list(settings.tables))
 
     def policies_under(self, settings: Settings) -> Policies:
-        return Policies([self._divided(settings.policy(name)) for name in self.numbers], self.learned)
+        return Policies([self._divided(settings.policy(name)) for name in self.numbers], self.learned, self.device)
 
     def number(self, names: Sequence[str]) -> Array:
         """The number of each table, which is created if it is new."""
@@ -121,7 +121,7 @@ class Tables:
 
     def empty(self, first: Sequence[str]) -> None:
         """Forget every id. The tables stay, and these are numbered first."""
-        self._waiting, self._waiting_ids, self.learned = [], 0, Learned(self.device)
+        self._waiting, self._waiting_ids, self.learned = [], 0, Learned()
         self._indexes = [self._kernels.index(seed=self._seed, width=index.width) for index in self._indexes]
         self.numbers = {name: number for number, name in enumerate(dict.fromkeys([*first, *self.numbers]))}
         self._resolve()
@@ -177,19 +177,20 @@ class Tables:
         keys = Keys(*self.stager.upload([[column] for column in columns]))
         for index in self.indexes:
             rows = index.find(keys) if len(index) else keys.ids[:0]
-            yield index, rows[rows >= 0]
+            yield index, rows.index_select(0, places_of(rows >= 0))
 
     def pinned(self) -> list[Tensor]:
         """The pinned rows of each index."""
+        if not self.pins:
+            return [index.sizes[:0] for index in self.indexes]
         return [rows for _, rows in self.locate(listing_of(self.pins))]
 
     def evict(self, going: Sequence[Tensor], times: Sequence[int] | None) -> None:
         """Forget these rows of each index. With each table's time it is a round that `order="auto"` learns from."""
         if times is not None and len(self.learned.tables):
-            self.learned.learn(self.indexes, going, going[0].new_tensor(times))
+            self.learned.learn(self.indexes, going, np.array(times, np.int64))
             self.refresh_policies()
-            for index, rows in zip(self.indexes, going, strict=True):
-                records = index.records.index_select(0, rows)
+            for records in (i.records.index_select(0, r) for i, r in zip(self.indexes, going, strict=True) if len(r)):
                 if bool((kept := self.policies.remembers.gather(0, records[:, META] & TABLE_MASK)).any()):
                     self._remember(records if bool(kept.all()) else records[kept])
         for index, rows in zip(self.indexes, going, strict=True):
@@ -198,7 +199,7 @@ class Tables:
     def sketch_unadmitted(self) -> None:
         """Move rare ids that are not admitted to the sketch, in the tables that ask for it."""
 
-        def rare(records: Tensor, _: Tensor) -> Tensor:
+        def rare(records: Tensor) -> Tensor:
             return ~self.policies.admitted(records) & (self.learned.totals(records) <= EXACT_UP_TO)
 
         for index in self.indexes if self.policies.any_sketches else ():
@@ -208,11 +209,12 @@ class Tables:
 
     def refresh_policies(self) -> None:
         """After learning, since a table may have gained or lost its order."""
-        self.policies = Policies(self.policies.each, self.learned)
+        if self.policies.ready != self.learned.ready.tolist():
+            self.policies = Policies(self.policies.each, self.learned, self.device)
 
     def announce(self, listing: Listing) -> None:
         """Ids that a round has called admitted stay so, whatever the settings become."""
-        for index, rows in self.locate(listing):
+        for index, rows in self.locate(listing) if len(listing["ids"]) else ():
             index.records[:, META][rows] |= ADMITTED | ANNOUNCED
 
     def clamp(self, *, low: int | None = None, high: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """Questions about the tables. None of them changes anything."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -12,7 +12,7 @@ from lastseen_core.columns import Array
 from lastseen_core.layout import ANNOUNCED, ID, LAST_SEEN, META, TABLE_MASK
 from lastseen_core.policy.causes import CAUSES, Cause
 from lastseen_core.policy.policies import Policies
-from lastseen_core.policy.ranking import lowest, ordered
+from lastseen_core.policy.ranking import lowest
 from lastseen_core.policy.selection import Selection, scan
 from lastseen_core.protocol.listing import RANK_COLUMNS, Listing, listing_of
 from lastseen_core.settings import Settings
@@ -24,34 +24,23 @@ class RecordSet:
     """Some of the tables' records, in no order, with any further columns."""
 
     def __init__(self, tables: Tables, rows: Sequence[Tensor], **columns: Sequence[Tensor]) -> None:
-        """`rows` has those of each index: their numbers, or the records themselves."""
+        """`rows` has those of each index."""
         self.rows, pairs = rows, zip(tables.indexes, rows, strict=True)
-        records = _joined(
-            [(some if some.dim() > 1 else index.records.index_select(0, some))[:, :3] for index, some in pairs]
-        )
+        records = _joined([index.records.index_select(0, some)[:, :3] for index, some in pairs])
         self._names, self._tables = list(tables.numbers), records[:, META] & TABLE_MASK
         self._columns = {"last_seen": records[:, LAST_SEEN].contiguous(), "ids": records[:, ID].contiguous()}
         self._columns |= {name: _joined(pieces) for name, pieces in columns.items()}
-        self.totals = torch.bincount(self._tables, minlength=len(self._names))
 
-    def listing(self, limit: int | None = None, *, first: Tensor | None = None) -> Listing:
-        """By table, then by any priority, then oldest first and ties by id.
+    @functools.cached_property
+    def totals(self) -> Tensor:
+        return torch.bincount(self._tables, minlength=len(self._names))
 
-        `limit` keeps each table's oldest without sorting the rest. `first` keeps so many of each table once sorted.
-        """
-        tables, columns, sizes = self._tables, self._columns, self.totals
-        if limit is not None and bool((sizes > limit).any()):
-            sizes = sizes.clamp(max=limit)
-            oldest = lowest(tables, sizes, [columns["last_seen"], columns["ids"]])
-            tables, columns = tables[oldest], {name: column[oldest] for name, column in columns.items()}
-        order = ordered([tables, *(columns[key] for key in RANK_COLUMNS if key in columns)])
-        if first is not None:
-            order = torch.cat(
-                [order[:0], *(own[:n] for own, n in zip(order.split(sizes.tolist()), first.tolist(), strict=True))]
-            )
-            sizes = sizes.minimum(first)
-        listing = {name: column.gather(0, order).cpu().numpy() for name, column in columns.items()}
-        offsets = np.append(0, sizes.cumsum(0).cpu().numpy())
+    def listing(self, limit: Tensor | int | None = None, only: Sequence[str] | None = None) -> Listing:
+        """By table, then by any priority, then oldest first and ties by id. `limit` keeps the first of each table."""
+        sizes, columns = self.totals if limit is None else self.totals.clamp(max=limit), self._columns
+        order = lowest(self._tables, sizes, [columns[key] for key in RANK_COLUMNS if key in columns], in_order=True)
+        listing = {name: columns[name].index_select(0, order).numpy(force=True) for name in only or columns}
+        offsets = np.append(0, sizes.numpy(force=True).cumsum())
         return cast(Listing, {**listing, "names": self._names, "offsets": offsets})
 
 
@@ -79,18 +68,17 @@ def candidates(
     return RecordSet(tables, [rows for rows, _ in found], causes=[causes for _, causes in found])
 
 
-def next_to_go(tables: Tables, counts: Mapping[str, int], now: int) -> Listing:
+def next_to_go(tables: Tables, counts: Mapping[str, int], now: int, only: Sequence[str] | None = None) -> Listing:
     """So many of each table's admitted ids, the lowest first, by its order alone. Pinned ids are left out."""
-    each = [dataclasses.replace(policy, min_keep=None, min_score=None) for policy in tables.policies.each]
-    policies, times = Policies(each, tables.learned), [now] * len(each)
-    quotas = policies.min_keep.new_tensor([min(counts.get(name, 0), size) for name, size in tables.sizes().items()])
+    times, cutoffs = [now] * len(tables.numbers), [INT64_MIN] * len(tables.numbers)
+    quotas = tables.policies.min_keep.new_tensor([min(counts.get(name, 0), n) for name, n in tables.sizes().items()])
     found = [
-        Selection(index, policies, times, [INT64_MIN] * len(each), quotas > 0, quotas).ranked(pins)
+        Selection(index, tables.policies, times, cutoffs, quotas > 0, quotas).ranked(pins)
         if len(index)
         else (pins, pins)
         for index, pins in zip(tables.indexes, tables.pinned(), strict=True)
     ]
-    return RecordSet(tables, [rows for rows, _ in found], priority=[ranks for _, ranks in found]).listing(first=quotas)
+    return RecordSet(tables, [rows for rows, _ in found], priority=[ranks for _, ranks in found]).listing(quotas, only)
 
 
 def removals(tables: Tables, name: str, ids: Array) -> RecordSet:
@@ -113,7 +101,7 @@ def _going(tables: Tables, rows: list[Tensor], cause: Cause) -> RecordSet:
 def admissions(tables: Tables, going: Sequence[Tensor], *, again: bool = False) -> RecordSet:
     """The ids that have passed an admission rule, less those now `going` and, unless `again`, those listed before."""
 
-    def unannounced(records: Tensor, _: Tensor) -> Tensor:
+    def unannounced(records: Tensor) -> Tensor:
         meta = records[:, META].contiguous()
         return ((meta & ANNOUNCED == 0) | again) & tables.policies.admitted(records)
 
