@@ -10,6 +10,7 @@ import argparse
 import statistics
 import time
 
+import numpy as np
 import torch
 from torchrec import EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.modules.mc_modules import LRU_EvictionPolicy, ManagedCollisionCollection, MCHManagedCollisionModule
@@ -64,15 +65,15 @@ CONTESTANTS = {
 }
 
 
-def run(step, finish, keys, batches):
-    """The seconds that these batches take, and what each was mapped to."""
+def run(step, shared_row, finish, keys, batches):
+    """The seconds that these batches take, and the share of their ids that had a row of their own."""
     lengths = [torch.ones(ids.size, dtype=torch.int32) for ids, _ in batches]
     pairs = zip(batches, lengths, strict=True)
     inputs = [KeyedJaggedTensor(keys, torch.from_numpy(ids).flatten(), lengths=own) for (ids, _), own in pairs]
     start = time.perf_counter()
-    mapped = [step(features).values() for features in inputs]
+    own = sum(np.count_nonzero(step(features).values().numpy() != shared_row) for features in inputs)
     finish()
-    return time.perf_counter() - start, torch.cat(mapped)
+    return time.perf_counter() - start, own / sum(ids.size for ids, _ in batches)
 
 
 def measure(workload, draw, *, runs, batches, url="memory://"):
@@ -82,9 +83,9 @@ def measure(workload, draw, *, runs, batches, url="memory://"):
     fill, results = workload.fill(), {name: [] for name in made}
     for number in range(-1, runs):
         some = draw(batches) if number >= 0 else fill + draw(-len(fill) % INTERVAL + INTERVAL)
-        for name, (step, shared_row, finish) in made.items():
-            seconds, mapped = run(step, finish, workload.keys, some)
-            results[name] += [(len(mapped) / seconds, (mapped != shared_row).double().mean().item())] * (number >= 0)
+        for name, contestant in made.items():
+            seconds, share = run(*contestant, workload.keys, some)
+            results[name] += [(sum(ids.size for ids, _ in some) / seconds, share)] * (number >= 0)
     return results
 
 

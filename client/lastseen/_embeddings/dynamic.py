@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from lastseen._embeddings.id_map import IdMap
 from lastseen._embeddings.mapped import PADDING, MappedTable, checked_ids, checked_size
+from lastseen._embeddings.new_rows import Init
 from lastseen._embeddings.passes import check_untraced, refuse_tracing, will_get_gradients
 from lastseen._embeddings.rows import NO_ROW
 from lastseen._embeddings.transfers import upload
-from lastseen._embeddings.weights import Init
 from lastseen_core.errors import InvalidInput
 from lastseen_core.units import INT64_MAX, INT64_MIN
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from lastseen._embeddings.discovery import search, select
 from lastseen._embeddings.mapped import checked_ids
-from lastseen._embeddings.weights import Init, optimizers_of
+from lastseen._embeddings.new_rows import Init
+from lastseen._embeddings.weights import optimizers_of
 from lastseen_core.errors import InvalidInput
 
 

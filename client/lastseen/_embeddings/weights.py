@@ -2,25 +2,19 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lastseen._embeddings.new_rows import Init, write_new_rows
 from lastseen._embeddings.transfers import upload
-from lastseen_core.columns import Array
 from lastseen_core.errors import InvalidInput
 
-Init = Callable[[Tensor], object]
-"""Fills a tensor of new rows in place, as the functions of `torch.nn.init` do."""
-
-_SAMPLED_WEIGHTS, _DRAWN = 512, 1 << 18
-_MEDIAN_OF_NORMAL = 0.6745
 _FIRST_VALUES = {"sum": "initial_accumulator_value", "step_size": "lr"}  # Adagrad and Rprop do not start from zero
 
 
@@ -79,39 +73,29 @@ class Weights:
 
     def reset(self, rows: Tensor, optimizers: Iterable[Any], init: Init | None = None) -> None:
         """Give these distinct rows new weights, and no gradient or optimizer state."""
-        if (padding := getattr(self.module, "padding_idx", None)) is not None and not hasattr(self.module, "_mapped"):
+        module, size = self.module, self.size
+        if "_mapped" not in vars(module) and (padding := getattr(module, "padding_idx", None)) is not None:
             rows = rows[rows != padding]
         for shard in self.shards():
             weight, here, lines = shard.weight, rows, rows
-            if len(shard.rows) < self.size or shard.at:
+            if len(shard.rows) < size or shard.at:
                 here = rows[(rows >= shard.rows.start) & (rows < shard.rows.stop)]
                 lines = here - shard.rows.start + shard.at
             if not here.numel():
                 continue
-            fill, data = init or getattr(self.module, "init_fn", None) or self.init, weight.data
+            seed = xxhash.xxh64_intdigest(here.numpy().tobytes(), _seed_of(self.name, shard.column))
+            lines, fill = upload(lines, weight.device), init or getattr(module, "init_fn", None) or self.init
             # Through `data`, or autograd would take this for a change under the other lookups of the step.
-            fresh, lines = self._initial_weights(here, shard.column, data, fill), upload(lines, data.device)
-            data.index_copy_(0, lines, fresh.to(data.dtype))
+            write_new_rows(weight.data, lines, seed, fill)
             for state in shard.fused_state:
                 _fill_rows(state, lines, 0)
             for state, value in _per_row_state(weight, optimizers):
                 _fill_rows(state, lines, value)
 
-    def _initial_weights(self, rows: Tensor, column: int, weight: Tensor, fill: Init | None) -> Tensor:
-        """New weights for these rows.
 
-        They are the same on every replica and device, whatever their seeds, and drawn from nobody's random stream.
-        """
-        shape = rows.numel(), weight.shape[1]
-        place = xxhash.xxh64_intdigest(ascii((self.name, column)).encode())
-        seed = xxhash.xxh64_intdigest(rows.numpy().tobytes(), place)
-        if fill is None:
-            return upload(torch.from_numpy(_normal(shape, seed)), weight.device) * _spread(weight)
-        fresh = torch.empty(shape, device="cpu")
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.default_generator.manual_seed(seed)
-            fill(fresh)
-        return upload(fresh, weight.device)
+@functools.cache
+def _seed_of(table: str, column: int) -> int:
+    return xxhash.xxh64_intdigest(ascii((table, column)).encode())
 
 
 def optimizers_of(optimizer: Any) -> list[Any]:
@@ -121,28 +105,6 @@ def optimizers_of(optimizer: Any) -> list[Any]:
         if not hasattr(each, "param_groups"):
             raise InvalidInput(f"optimizer is a {type(each).__name__}; it must be an optimizer, or a list of them")
     return given
-
-
-def _normal(shape: tuple[int, int], seed: int) -> Array:
-    """Standard normal values. A few are a stretch of those drawn once, since drawing costs more than the lookup."""
-    if (size := shape[0] * shape[1]) > _DRAWN // 2:
-        return np.random.default_rng(seed).standard_normal(shape, np.float32)
-    start = seed % (_DRAWN - size)
-    return _drawn()[start : start + size].reshape(shape)
-
-
-@functools.cache
-def _drawn() -> Array:
-    return np.random.default_rng(0).standard_normal(_DRAWN, np.float32)
-
-
-def _spread(weight: Tensor) -> Tensor:
-    """The standard deviation of a table's typical weights. Nothing records how it was initialised.
-
-    It stays on the device, since reading it would wait.
-    """
-    step = max(min(weight.numel() // _SAMPLED_WEIGHTS, weight.shape[0] // 16), 1)
-    return weight[::step].float().abs().nan_to_num_(0, 0).median() / _MEDIAN_OF_NORMAL
 
 
 def _per_row_state(weight: Tensor, optimizers: Iterable[Any]) -> Iterator[tuple[Tensor, float]]:

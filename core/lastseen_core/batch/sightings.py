@@ -138,7 +138,7 @@ def parse_batch(fields: Document, max_gap: int) -> Batch:
         per_sample["timestamps"] = columns.times(by_sample, "sample_timestamps")
     elif isinstance(timestamps, int | float) or getattr(timestamps, "shape", None) == ():
         one = timestamps.reshape(1) if isinstance(timestamps, np.ndarray | np.generic) else [timestamps]
-        per_id["timestamps"] = columns.times(one, "timestamps").repeat(len(values))
+        per_id["timestamps"] = np.full(len(values), columns.times(one, "timestamps")[0])
     else:
         given = columns.times([] if timestamps is None else timestamps, "timestamps")
         per_id["timestamps"] = _sized(given, "timestamps", len(values))

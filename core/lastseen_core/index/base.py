@@ -27,7 +27,6 @@ from lastseen_core.columns import Array
 from lastseen_core.index.scores import advance, stored_scores
 from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, META, TABLE_MASK
 from lastseen_core.limits import MAX_TABLES
-from lastseen_core.units import INT64_MAX
 
 Column = TypeVar("Column", Tensor, Array)
 _SCAN_ROWS = 1 << 15
@@ -124,8 +123,8 @@ class Index(ABC):
         """Make room for this many ids in all. `merge` grows by itself; this saves it the steps between."""
 
     @abstractmethod
-    def _unmap(self, rows: Tensor) -> None:
-        """Take these rows, whose records are still whole, out of the map."""
+    def _release(self, rows: Tensor) -> None:
+        """Take these rows out of the map and out of `sizes`, and mark their records free."""
 
     @abstractmethod
     def _map_bytes(self) -> int: ...
@@ -137,10 +136,7 @@ class Index(ABC):
         for borrower in list(self.borrowers):
             borrower.give_back()
         self.borrowers.clear()
-        self._unmap(rows)
-        self.sizes -= torch.bincount(self._rows[:, META].gather(0, rows) & TABLE_MASK, minlength=MAX_TABLES)
-        self._rows[:, LAST_SEEN].index_fill_(0, rows, INT64_MAX)
-        self._rows[:, META].index_fill_(0, rows, 0)
+        self._release(rows)
         self._free = torch.cat([self._free, rows])
 
     def load(self, chunks: Iterable[Tensor]) -> None:

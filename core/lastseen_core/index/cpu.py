@@ -90,7 +90,7 @@ class CpuIndex(Index):
         given, before = _Sightings(*_arrays(keys), times, each, every), len(self)
         halves = given.halves() if self._mostly_known else None
         rows = self._merge_on_two_cores(given, *halves) if halves else self._merge(given)
-        self._mostly_known = 4 * (len(self) - before) < len(rows)
+        self._mostly_known = 16 * (len(self) - before) < len(rows)
         return torch.from_numpy(rows)
 
     def find(self, keys: Keys) -> Tensor:
@@ -111,7 +111,8 @@ class CpuIndex(Index):
 
     def remove(self, rows: Tensor) -> None:
         """Forget these rows, in order, so that this and their reuse walk through memory instead of jumping."""
-        super().remove(torch.from_numpy(np.sort(rows.numpy())[::-1].copy()))
+        own = rows.numpy()
+        super().remove(torch.from_numpy((own if (own[1:] > own[:-1]).all() else np.sort(own))[::-1].copy()))
 
     def older(self, cutoffs: Tensor) -> Tensor:
         rows = pages(self._top, np.int64)
@@ -173,8 +174,8 @@ class CpuIndex(Index):
         kernels.hash_keys(self.seed, *runs)
         return runs
 
-    def _unmap(self, rows: Tensor) -> None:
-        kernels.unmap(self.seed, *self._map(), rows.contiguous().numpy())
+    def _release(self, rows: Tensor) -> None:
+        kernels.remove(self.seed, *self._map(), self.sizes.numpy(), rows.numpy())
 
     def _map_bytes(self) -> int:
         return self._buckets.nbytes

@@ -16,7 +16,7 @@ import numpy as np
 
 from lastseen_core.index.intrinsics import AHEAD, LANES, inline, kernel, lanes_within, lowest_bit, mix, prefetch
 from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, SCORE, TABLE_MASK
-from lastseen_core.units import INT64_MIN
+from lastseen_core.units import INT64_MAX, INT64_MIN
 
 ENTRIES = LANES - 1
 PADDING = 3 * AHEAD
@@ -206,34 +206,41 @@ def _hash_row(seed: int, records: Any, row: int) -> Any:
 @kernel
 def rebuild(seed: int, buckets: Any, mask: int, records: Any) -> None:
     """Insert every live record into empty buckets."""
-    hashes = np.empty(64, np.int64)
-    for row in range(-32, len(records)):
-        if row + 32 < len(records):
-            hashes[(row + 32) & 63] = _hash_row(seed, records, row + 32)
-            prefetch(buckets, home(buckets, hashes[(row + 32) & 63]))
+    hashes = np.empty(128, np.int64)
+    for row in range(-2 * AHEAD, len(records)):
+        later = row + 2 * AHEAD
+        if later < len(records):
+            hashes[later & 127] = _hash_row(seed, records, later)
+            prefetch(buckets, home(buckets, hashes[later & 127]))
         if row >= 0 and records[_u(row), META]:
-            insert(buckets, mask, hashes[row & 63], row)
+            insert(buckets, mask, hashes[row & 127], row)
 
 
 @inline
 def delete(seed: int, buckets: Any, mask: int, records: Any, row: int) -> None:
-    """Take a live row out of the map."""
+    """Take a live row out of the map. Its entry is known whole, so no other record is read."""
     hashed = _hash_row(seed, records, row)
-    place = _locate(buckets, mask, records, hashed, records[row, META] & TABLE_MASK, records[row, ID])
-    buckets[place] = 0
     bucket = home(buckets, hashed)
-    while bucket != place - place % LANES:
-        buckets[bucket + ENTRIES] -= 1
+    for _ in range(len(buckets) // LANES):
+        found = lanes_within(buckets, bucket, (hashed & ~mask) | (row + 1), 1) & _ENTRY_BITS
+        if found:
+            buckets[_u(bucket + lowest_bit(found))] = 0
+            return
+        buckets[_u(bucket + ENTRIES)] -= 1
         bucket = _next(buckets, bucket)
 
 
 @kernel
-def unmap(seed: int, buckets: Any, mask: int, records: Any, rows: Any) -> None:
+def remove(seed: int, buckets: Any, mask: int, records: Any, sizes: Any, rows: Any) -> None:
     for at in range(len(rows)):
         if at + 2 * AHEAD < len(rows):
-            prefetch(records, rows[at + 2 * AHEAD] * records.shape[1])
-            prefetch(buckets, home(buckets, _hash_row(seed, records, rows[at + AHEAD])))
+            prefetch(records, rows[_u(at + 2 * AHEAD)] * records.shape[1])
+            prefetch(records, rows[_u(at + 2 * AHEAD)] * records.shape[1] + META)
+            prefetch(buckets, home(buckets, _hash_row(seed, records, rows[_u(at + AHEAD)])))
+        row = _u(rows[at])
         delete(seed, buckets, mask, records, rows[at])
+        sizes[_u(records[row, META] & TABLE_MASK)] -= 1
+        records[row, LAST_SEEN], records[row, META] = INT64_MAX, 0
 
 
 @kernel

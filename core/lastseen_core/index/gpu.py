@@ -100,7 +100,7 @@ class TritonIndex(Index):
         with self._on_device():
             rows = rows.contiguous()
             free = torch.cat([self._free, rows])
-            self._unmap(rows)
+            self._release(rows)
             self._free = free
 
     def older(self, cutoffs: Tensor) -> Tensor:
@@ -118,8 +118,7 @@ class TritonIndex(Index):
             self._launch(kernels.histogram, self._top, self._rows, self.width, *cells)
             return counts.sum(0)
 
-    def _unmap(self, rows: Tensor) -> None:
-        """Take these rows out of the map. The same kernel also frees the records and lowers the sizes."""
+    def _release(self, rows: Tensor) -> None:
         self._launch(kernels.remove, len(rows), *self._map(), rows, self.sizes)
         self._tombstones += len(rows)
 

@@ -12,7 +12,7 @@ from lastseen_core.index.amax import amax
 from lastseen_core.index.base import Index, Keys
 from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, TABLE_MASK
 from lastseen_core.limits import MAX_TABLES
-from lastseen_core.units import INT64_MIN
+from lastseen_core.units import INT64_MAX, INT64_MIN
 
 
 class PlainIndex(Index):
@@ -68,8 +68,10 @@ class PlainIndex(Index):
         self._remap(torch.cat([self._pair_rows, rows]))
         return rows
 
-    def _unmap(self, rows: Tensor) -> None:
+    def _release(self, rows: Tensor) -> None:
         self._remap(self._pair_rows[~torch.isin(self._pair_rows, rows)])
+        self.sizes -= torch.bincount(self._rows[rows, META] & TABLE_MASK, minlength=MAX_TABLES)
+        self._rows[rows, LAST_SEEN], self._rows[rows, META] = INT64_MAX, 0
 
     def _remap(self, rows: Tensor) -> None:
         self._ids: Tensor
