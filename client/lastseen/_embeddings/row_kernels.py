@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.cpu_kernels import PADDING, delete, hash_of, home, insert, look_ahead, resolve
+from lastseen_core.index.cpu_kernels import PADDING, delete, found, hash_of, home, insert, look_ahead
 from lastseen_core.index.intrinsics import AHEAD, kernel, prefetch
 from lastseen_core.layout import ID, LAST_SEEN, LIVE, META
 
@@ -25,7 +25,7 @@ def find(seed: int, buckets: Any, mask: int, records: Any, ids: Any, stamp: int)
         look_ahead(buckets, mask, records, hashes, rows, at)
     for at in range(len(ids)):
         look_ahead(buckets, mask, records, hashes, rows, at)
-        row = rows[_u(at)] = resolve(buckets, mask, records, hashes[_u(at)], rows[_u(at)], 0, ids[_u(at)])
+        row = rows[_u(at)] = found(buckets, mask, records, hashes[_u(at)], rows[_u(at)], 0, ids[_u(at)])
         if row < 0:
             missed[misses] = at
             misses += 1
@@ -37,13 +37,13 @@ def find(seed: int, buckets: Any, mask: int, records: Any, ids: Any, stamp: int)
 @kernel
 def pick(records: Any, queue: Any, bound: int, wanted: int) -> tuple[Any, Any, Any]:
     """The first rows of the queue whose stamp is still within `bound`, those of them that are in use, and the rest."""
-    rows, used, found, in_use, at = np.empty(wanted, np.int64), np.empty(wanted, np.int64), 0, 0, 0
-    while found < wanted and at < len(queue):
+    rows, used, count, in_use, at = np.empty(wanted, np.int64), np.empty(wanted, np.int64), 0, 0, 0
+    while count < wanted and at < len(queue):
         prefetch(records, np.int64(queue[min(at + AHEAD, len(queue) - 1)]) * records.shape[1] + STAMP)
-        row = rows[found] = used[in_use] = queue[at]
+        row = rows[count] = used[in_use] = queue[at]
         valid = records[row, STAMP] <= bound
-        found, in_use, at = found + valid, in_use + (valid and records[row, META] != 0), at + 1
-    return rows[:found], used[:in_use], queue[at:]
+        count, in_use, at = count + valid, in_use + (valid and records[row, META] != 0), at + 1
+    return rows[:count], used[:in_use], queue[at:]
 
 
 @kernel

@@ -65,8 +65,7 @@ class Weights:
             )
 
     def is_trained_by(self, optimizer: Any) -> bool:
-        weight = self.weight
-        return any(weight is parameter for group in optimizer.param_groups for parameter in group["params"])
+        return self.weight is not None and bool(_group_of(self.weight, optimizer))
 
     def shards(self) -> Iterator[Shard]:
         yield Shard(self.module.weight, range(self.size))
@@ -109,17 +108,18 @@ def optimizers_of(optimizer: Any) -> list[Any]:
 
 def _per_row_state(weight: Tensor, optimizers: Iterable[Any]) -> Iterator[tuple[Tensor, float]]:
     """Each tensor that has a line for every row of `weight`, with the value that a line starts from."""
-    if isinstance(weight, nn.Parameter) and weight.grad is not None:
+    if weight.is_leaf and weight.grad is not None:
         yield weight.grad, 0
-    for given in dict.fromkeys([*optimizers, *getattr(weight, "_in_backward_optimizers", ()), *(_STEPPED or ())]):
+    for given in dict.fromkeys([*optimizers, *vars(weight).get("_in_backward_optimizers", ()), *(_STEPPED or ())]):
         optimizer = getattr(given, "optim", given)  # ZeroRedundancyOptimizer keeps its state one level down
-        if not optimizer.state:
-            continue
-        for group in optimizer.param_groups:
-            if any(weight is parameter for parameter in group["params"]):
-                for key, state in optimizer.state.get(weight, {}).items():
-                    if isinstance(state, Tensor) and state.shape[:1] == weight.shape[:1]:
-                        yield state, float(group.get(_FIRST_VALUES.get(key), 0))
+        for key, state in optimizer.state.get(weight, {}).items():
+            if isinstance(state, Tensor) and state.shape[:1] == weight.shape[:1]:
+                group = _group_of(weight, optimizer) if key in _FIRST_VALUES else {}
+                yield state, float(group.get(_FIRST_VALUES.get(key, ""), 0))
+
+
+def _group_of(weight: Tensor, optimizer: Any) -> dict[str, Any]:
+    return next((group for group in optimizer.param_groups if id(weight) in map(id, group["params"])), {})
 
 
 def _fill_rows(tensor: Tensor, lines: Tensor, value: float) -> None:

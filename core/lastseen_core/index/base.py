@@ -29,7 +29,7 @@ from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, META, TABLE_MASK
 from lastseen_core.limits import MAX_TABLES
 
 Column = TypeVar("Column", Tensor, Array)
-_SCAN_ROWS = 1 << 15
+_SCAN_ROWS = 1 << 16
 
 
 class Keys(NamedTuple):

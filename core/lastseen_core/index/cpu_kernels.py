@@ -122,6 +122,12 @@ def resolve(buckets: Any, mask: int, records: Any, hashed: int, likely: int, tab
     return _row(buckets, mask, place) if place >= 0 else -1
 
 
+@inline
+def found(buckets: Any, mask: int, records: Any, hashed: int, likely: int, table: int, id_: int) -> Any:
+    """As `resolve`, where no id has been inserted since the look ahead."""
+    return -1 if likely == -1 else resolve(buckets, mask, records, hashed, likely, table, id_)
+
+
 @kernel
 def hash_keys(seed: int, tables: Any, offsets: Any, ids: Any, hashes: Any) -> None:
     for run in range(len(tables)):
@@ -137,7 +143,7 @@ def find(buckets: Any, mask: int, records: Any, tables: Any, offsets: Any, ids: 
     for run in range(len(tables)):
         for at in range(offsets[run], offsets[run + 1]):
             look_ahead(buckets, mask, records, hashes, rows, at)
-            rows[_u(at)] = resolve(buckets, mask, records, hashes[_u(at)], rows[_u(at)], tables[run], ids[_u(at)])
+            rows[_u(at)] = found(buckets, mask, records, hashes[_u(at)], rows[_u(at)], tables[run], ids[_u(at)])
 
 
 @kernel
@@ -222,9 +228,9 @@ def delete(seed: int, buckets: Any, mask: int, records: Any, row: int) -> None:
     hashed = _hash_row(seed, records, row)
     bucket = home(buckets, hashed)
     for _ in range(len(buckets) // LANES):
-        found = lanes_within(buckets, bucket, (hashed & ~mask) | (row + 1), 1) & _ENTRY_BITS
-        if found:
-            buckets[_u(bucket + lowest_bit(found))] = 0
+        entry = lanes_within(buckets, bucket, (hashed & ~mask) | (row + 1), 1) & _ENTRY_BITS
+        if entry:
+            buckets[_u(bucket + lowest_bit(entry))] = 0
             return
         buckets[_u(bucket + ENTRIES)] -= 1
         bucket = _next(buckets, bucket)
@@ -262,7 +268,7 @@ def add_scores(
 @kernel
 def older(records: Any, cutoffs: Any, rows: Any) -> int:
     """A block's rows are first compared with the latest cutoff alone, with no branch or store to wait for."""
-    found, latest = 0, cutoffs.max() if len(cutoffs) else INT64_MIN
+    count, latest = 0, cutoffs.max() if len(cutoffs) else INT64_MIN
     for first in range(0, len(records), 32):
         bits: Any = 0
         for at in range(min(32, len(records) - first)):
@@ -271,9 +277,9 @@ def older(records: Any, cutoffs: Any, rows: Any) -> int:
         while bits:
             row, bits = _u(first + lowest_bit(bits)), bits & (bits - 1)
             if records[row, LAST_SEEN] < cutoffs[_u(records[row, META] & TABLE_MASK)]:
-                rows[_u(found)] = row
-                found += 1
-    return found
+                rows[_u(count)] = row
+                count += 1
+    return count
 
 
 @kernel

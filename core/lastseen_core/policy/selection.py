@@ -146,15 +146,18 @@ class Selection:
         return _at(rows, places), _at(causes, places)
 
     def ranked(self, pinned: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows that hold the lowest of each quota and a few more, in no order, and their priorities."""
+        """Records that hold the lowest of each quota and a few more, in no order, and their priorities."""
         self._set_thresholds(len(pinned))
         while True:
             rows, priority, population = self._shortlist()
-            evaluated = self._evaluate(self._index.records.index_select(0, rows))
+            evaluated = self._evaluate(records := self._index.records.index_select(0, rows))
             priority = evaluated.priority if priority is None else priority
-            free = (evaluated.groups & 1).bool() & (~torch.isin(rows, pinned) if len(pinned) else True)
-            if not self._widen(self._counts(evaluated.groups, free) < self._quotas(population)[1]):
-                return (rows, priority) if bool(free.all()) else (rows[free], priority[free])
+            if len(pinned) or evaluated.admitted is not None:
+                free = places_of((evaluated.groups & 1).bool() & ~torch.isin(rows, pinned))
+                evaluated, priority = self._evaluate(records := records.index_select(0, free)), _at(priority, free)
+            listed = torch.bincount(evaluated.tables, minlength=len(self._sizes))
+            if not self._widen(listed[:, None] < self._quotas(population)[1]):
+                return records, priority
 
     def _widen(self, short: Tensor) -> bool:
         """Lift the thresholds of the groups that came up short. Returns whether there were any to lift."""

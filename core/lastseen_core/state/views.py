@@ -24,9 +24,11 @@ class RecordSet:
     """Some of the tables' records, in no order, with any further columns."""
 
     def __init__(self, tables: Tables, rows: Sequence[Tensor], **columns: Sequence[Tensor]) -> None:
-        """`rows` has those of each index."""
+        """`rows` has those of each index: their numbers, or the records themselves."""
         self.rows, pairs = rows, zip(tables.indexes, rows, strict=True)
-        records = _joined([index.records.index_select(0, some)[:, :3] for index, some in pairs])
+        records = _joined(
+            [(some if some.dim() > 1 else index.records.index_select(0, some))[:, :3] for index, some in pairs]
+        )
         self._names, self._tables = list(tables.numbers), records[:, META] & TABLE_MASK
         self._columns = {"last_seen": records[:, LAST_SEEN].contiguous(), "ids": records[:, ID].contiguous()}
         self._columns |= {name: _joined(pieces) for name, pieces in columns.items()}
