@@ -39,7 +39,7 @@ def write_new_rows(weight: Tensor, lines: Tensor, seed: int, fill: Init | None) 
     elif weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous():
         return _write_spread(weight.numpy(), lines.numpy(), _normal(shape, seed), step)
     else:
-        spread = weight[::step].float().abs().nan_to_num_(0, 0).median() * _SPREAD_PER_MEDIAN
+        spread = weight[::step].float().abs().nan_to_num_(0, 0).median() * float(_SPREAD_PER_MEDIAN)
         fresh = upload(torch.from_numpy(_normal(shape, seed)), weight.device) * spread
     weight.index_copy_(0, lines, fresh.to(weight.dtype))
 

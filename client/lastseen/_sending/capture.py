@@ -118,7 +118,7 @@ class CapturedLookups:
 
     def fields(self) -> Document:
         keys, ids = [table for table, _, _ in self._lookups], [own for _, own, _ in self._lookups]
-        values = np.frombuffer(bytearray().join(ids), np.int64)  # NumPy would hand the GIL over for every piece
+        values = np.frombuffer(bytearray().join(own.data for own in ids), np.int64)  # NumPy frees the GIL each time
         each = (np.broadcast_to(at, own.shape) for _, own, at in self._lookups)
         times = _joined(list(each)) if self._step is None else self._step
         return {"keys": keys, "values": values, "offsets": np.cumsum([0, *map(len, ids)]), "timestamps": times}

@@ -1,7 +1,8 @@
 """A batch of sightings: validated whole, once, into a type that the rest trusts."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,13 +72,15 @@ class Batch:
     def times(self) -> Array:
         return columns.widened(self.time_base, self.timestamps)
 
-    def widened(self) -> "Batch":
-        """The same batch with int64 timestamps and counts, which `times` and `occurrences` then give at no cost."""
-        counts = None if self.counts is None else self.occurrences()
-        return dataclasses.replace(self, timestamps=self.times(), time_base=0, counts=counts)
-
     def occurrences(self) -> Array:
         return np.ones(len(self), np.int64) if self.counts is None else self.counts.astype(np.int64, copy=False)
+
+    def sightings(self) -> Array:
+        """How many each key has."""
+        sizes = self.offsets[1:] - self.offsets[:-1]
+        if self.counts is not None and len(filled := np.flatnonzero(sizes)):
+            sizes[filled] = np.add.reduceat(self.counts, self.offsets[filled], dtype=np.int64)
+        return np.asarray(sizes)
 
     def shows(self) -> Array:
         return self.occurrences().astype(np.float64) if self.value_shows is None else self.value_shows
@@ -115,6 +118,18 @@ class Batch:
             visits = np.column_stack([self.visits[:, :PLACE], moved[self.visits[:, PLACE]]])
             taken["visits"] = visits[visits[:, PLACE] >= 0]
         return dataclasses.replace(self, offsets=np.searchsorted(places, self.offsets), **taken)
+
+    def slices(self, most: int) -> Iterator["Batch"]:
+        """Its sightings in equal parts, which share its memory. They leave out the visits."""
+        if len(self) <= most:
+            yield self
+            return
+        size = math.ceil(len(self) / math.ceil(len(self) / most))
+        for start in range(0, len(self), size):
+            part: Document = {name: column[start : start + size] for name, column in self._columns().items()}
+            yield dataclasses.replace(
+                self, offsets=(self.offsets - start).clip(0, size), visits=None, shifts=None, **part
+            )
 
     def _columns(self) -> dict[str, Array]:
         return {name: column for name in _PER_ID if (column := getattr(self, name)) is not None}

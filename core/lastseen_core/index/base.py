@@ -161,10 +161,14 @@ class Index(ABC):
         cells = (meta & TABLE_MASK) * buckets + torch.bucketize(self.records[:, LAST_SEEN].contiguous(), edges)
         return torch.bincount(cells[meta != 0], minlength=tables * buckets).view(tables, buckets)
 
-    def add_scores(self, keys: Keys, rows: Tensor, timestamps: Tensor, gains: Tensor, half_lives: Tensor) -> None:
-        """Raise the last seen of the keys' rows, and add each gain to its score. `half_lives` is by table."""
+    def merge_scored(
+        self, keys: Keys, timestamps: Tensor, counts: Tensor | int, gains: Tensor, half_lives: Tensor
+    ) -> Tensor:
+        """As `merge`, and add each gain to its id's score. `half_lives` is by table."""
+        rows = self.merge(keys, None, counts)
         kept = advance(self.records, rows, timestamps, half_lives.index_select(0, keys.table_per_id()))
         stored_scores(self.records).scatter_add_(0, rows, gains * kept)
+        return rows
 
     def _allocate(self, rows: int) -> Tensor:
         return torch.empty((rows, self.width), dtype=torch.int64, device=self.device)

@@ -1,9 +1,10 @@
 """The CPU index: memory and growth around the Numba kernels."""
 
 import contextlib
+import functools
 import mmap
 import threading
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ _GROWTH = 1.5
 _MAX_ROWS = 2**32 - 2
 _CORES = numba.config.NUMBA_NUM_THREADS
 _TWO_CORES_FROM = 1 << 15
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _ROWS_IN_A_PAGE = 2 << 20, 128
 _NONE = np.empty(0, np.int64)
 
 
@@ -47,6 +48,25 @@ def _arrays(keys: Keys) -> tuple[Array, Array, Array]:
     return keys.tables.numpy(), keys.offsets.numpy(), keys.ids.numpy()
 
 
+def _side_by_side(own: Callable[[], Any], other: Callable[[], Any]) -> tuple[Any, Any]:
+    """Both results. The thread is new each time, since a pool's would not survive a fork, nor start during exit."""
+    theirs: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            theirs.set_result(other())
+        except BaseException as error:
+            theirs.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        ours = own()
+    finally:
+        thread.join()
+    return ours, theirs.result()
+
+
 class _Sightings(NamedTuple):
     """A merge's arguments as the kernel takes them."""
 
@@ -56,15 +76,20 @@ class _Sightings(NamedTuple):
     times: Array
     each: Array
     every: int
+    gains: Array = np.empty(0)
+    half_lives: Array = np.empty(0)
+
+    @classmethod
+    def of(cls, keys: Keys, timestamps: Tensor | None, counts: Tensor | int) -> "_Sightings":
+        each, every = (_NONE, counts) if isinstance(counts, int) else (counts.numpy(), 0)
+        return cls(*_arrays(keys), _NONE if timestamps is None else timestamps.numpy(), each, every)
 
     def take(self, places: Array | slice, offsets: Array) -> "_Sightings":
-        ids, times, each = (column[places] if len(column) else column for column in (self.ids, self.times, self.each))
-        return _Sightings(self.tables, offsets, ids, times, each, self.every)
+        ids, times, each, gains = (c[places] if len(c) else c for c in (self.ids, self.times, self.each, self.gains))
+        return _Sightings(self.tables, offsets, ids, times, each, self.every, gains, self.half_lives)
 
     def halves(self) -> "tuple[_Sightings, _Sightings] | None":
-        """Two parts that share no table, and so no record, if it is worth starting a thread for them."""
-        if len(self.ids) < _TWO_CORES_FROM or _CORES < 2:
-            return None
+        """Two parts that share no table, and so no record, if they can be about equal."""
         run = int(np.abs(2 * self.offsets - len(self.ids)).argmin())
         cut = self.offsets[run]
         if 4 * min(cut, len(self.ids) - cut) < len(self.ids) or np.isin(self.tables[:run], self.tables[run:]).any():
@@ -81,17 +106,17 @@ class CpuIndex(Index):
 
     def __init__(self, device: torch.device | str = "cpu", *, seed: int = 0, width: int = 3) -> None:
         super().__init__(device, seed=seed, width=width)
-        self._limit, self._mostly_known = 0, False
+        self._limit, self._new_share = 0, 1 / 2
         self.reserve(1024)
 
     def merge(self, keys: Keys, timestamps: Tensor | None, counts: Tensor | int) -> Tensor:
-        times = _NONE if timestamps is None else timestamps.numpy()
-        each, every = (_NONE, counts) if isinstance(counts, int) else (counts.numpy(), 0)
-        given, before = _Sightings(*_arrays(keys), times, each, every), len(self)
-        halves = given.halves() if self._mostly_known else None
-        rows = self._merge_on_two_cores(given, *halves) if halves else self._merge(given)
-        self._mostly_known = 16 * (len(self) - before) < len(rows)
-        return torch.from_numpy(rows)
+        return self._merge_any(_Sightings.of(keys, timestamps, counts))
+
+    def merge_scored(
+        self, keys: Keys, timestamps: Tensor, counts: Tensor | int, gains: Tensor, half_lives: Tensor
+    ) -> Tensor:
+        given = _Sightings.of(keys, timestamps, counts)
+        return self._merge_any(given._replace(gains=gains.numpy(), half_lives=half_lives.numpy()))
 
     def find(self, keys: Keys) -> Tensor:
         rows = _padded(keys.ids)
@@ -123,16 +148,12 @@ class CpuIndex(Index):
         kernels.histogram(self.records.numpy(), edges.numpy(), counts)
         return torch.from_numpy(counts)
 
-    def add_scores(self, keys: Keys, rows: Tensor, timestamps: Tensor, gains: Tensor, half_lives: Tensor) -> None:
-        given = (column.numpy() for column in (keys.tables, keys.offsets, rows, timestamps, gains, half_lives))
-        kernels.add_scores(records := self.records.numpy(), records.view(np.float64), *given)
-
     def _map(self) -> tuple[Any, int, Any]:
         return self._buckets, self._mask, self._rows.numpy()
 
     def _merge(self, given: _Sightings, *, insert: bool = True) -> Array:
         runs, rows, done = self._hashed(given.tables, given.offsets, given.ids), _padded(given.ids), 0
-        values = given.times, given.each, given.every
+        values: tuple[Array, Array, int, Array, Array] = given[3:]
         if not insert:
             kernels.merge(*self._map(), 0, -1, _NONE, _NONE, *runs, *values, rows, 0)
             return rows[: len(given.ids)]
@@ -145,26 +166,24 @@ class CpuIndex(Index):
                 return rows[:done]
             self.reserve(int(self._limit * _GROWTH))
 
-    def _merge_on_two_cores(self, given: _Sightings, first: _Sightings, second: _Sightings) -> Array:
-        """Merge two halves at once, one of them in another thread.
+    def _merge_any(self, given: _Sightings) -> Tensor:
+        """A large batch gets a second core, if it is likely to be nearly all known or mostly new, as the last was."""
+        before, size = len(self), len(given.ids)
+        two_cores = size >= _TWO_CORES_FROM and _CORES > 1
+        if two_cores and self._new_share < 1 / 16 and (halves := given.halves()):
+            rows = self._merge_halves(given, *halves)
+        elif two_cores and self._new_share > 1 / 2 and not len(self._free):
+            # Getting pages from the system takes as long as filling them, so the next batch's are touched meanwhile.
+            coming = self._rows.numpy()[self._top + size : self._top + 2 * size : _ROWS_IN_A_PAGE]
+            rows = _side_by_side(lambda: self._merge(given), lambda: np.copyto(coming, 0))[0]
+        else:
+            rows = self._merge(given)
+        self._new_share = (len(self) - before) / max(size, 1)
+        return torch.from_numpy(rows)
 
-        One core can wait for only so many cache misses at once. New ids change the map, so they go last, alone.
-        """
-        theirs: Future[Array] = Future()
-
-        def merge_second() -> None:
-            try:
-                theirs.set_result(self._merge(second, insert=False))
-            except BaseException as error:
-                theirs.set_exception(error)
-
-        other = threading.Thread(target=merge_second, daemon=True)
-        other.start()  # a new one each time, since a pool's thread would not survive a fork
-        try:
-            own = self._merge(first, insert=False)
-        finally:
-            other.join()
-        rows = np.concatenate([own, theirs.result()])
+    def _merge_halves(self, given: _Sightings, *halves: _Sightings) -> Array:
+        """One core can wait for only so many cache misses at once. New ids change the map, so they go last, alone."""
+        rows = np.concatenate(_side_by_side(*(functools.partial(self._merge, half, insert=False) for half in halves)))
         if len(new := np.flatnonzero(rows < 0)):
             rows[new] = self._merge(given.take(new, new.searchsorted(given.offsets)))
         return rows

@@ -87,6 +87,12 @@ def insert(buckets: Any, mask: int, hashed: int, row: int) -> None:
 
 
 @inline
+def _fetch_record(records: Any, row: int) -> None:
+    prefetch(records, row * records.shape[1])
+    prefetch(records, row * records.shape[1] + META)
+
+
+@inline
 def _fetch_matches(buckets: Any, mask: int, records: Any, bucket: int, hashed: int) -> Any:
     """Start fetching the records that a bucket may hold for a hash. Returns the first row, or why there is none."""
     matches = _matches(buckets, mask, bucket, hashed)
@@ -94,10 +100,10 @@ def _fetch_matches(buckets: Any, mask: int, records: Any, bucket: int, hashed: i
         if not buckets[_u(bucket + ENTRIES)]:
             return -1
         prefetch(buckets, bucket + LANES)
+        prefetch(buckets, bucket + 2 * LANES)
         return _FURTHER
     row = _row(buckets, mask, bucket + lowest_bit(matches))
-    prefetch(records, row * records.shape[1])
-    prefetch(records, row * records.shape[1] + META)
+    _fetch_record(records, row)
     if matches & (matches - 1):
         prefetch(records, _row(buckets, mask, bucket + lowest_bit(matches & (matches - 1))) * records.shape[1] + 1)
     return row
@@ -146,6 +152,15 @@ def find(buckets: Any, mask: int, records: Any, tables: Any, offsets: Any, ids: 
             rows[_u(at)] = found(buckets, mask, records, hashes[_u(at)], rows[_u(at)], tables[run], ids[_u(at)])
 
 
+@inline
+def _add_score(records: Any, row: Any, time: int, gain: float, per_tick: float) -> None:
+    """Whichever is older, the score or the gain, decays to the time of the other."""
+    before, score = records[row, LAST_SEEN], np.int64(records[row, SCORE]).view(np.float64)
+    early, late = (score, gain) if before < time else (gain, score)
+    left = np.exp2(_u(max(before, time) - min(before, time)) * per_tick) if per_tick else 1.0
+    records[row, SCORE] = np.float64(early * left + late).view(np.int64)
+
+
 @kernel
 def merge(
     buckets: Any,
@@ -162,19 +177,22 @@ def merge(
     timestamps: Any,
     counts: Any,
     count: int,
+    gains: Any,
+    half_lives: Any,
     rows: Any,
     start: int,
 ) -> tuple[int, int, int]:
     """Merge from `start` until the end, or until a new id finds no row below `limit`.
 
-    Empty `timestamps` or `counts` stand for none. With a negative `limit` and no `free` rows, new ids are passed over
-    and get row -1. Returns where it stopped, the new top and the free rows left.
+    Empty `timestamps`, `counts` or `gains` stand for none. With a negative `limit` and no `free` rows, new ids are
+    passed over and get row -1. Returns where it stopped, the new top and the free rows left.
     """
     spare = len(free)
     for at in range(start - 2 * AHEAD, start):
         look_ahead(buckets, mask, records, hashes, rows, at)
     for run in range(len(tables)):
         table = tables[run]
+        per_tick = -1 / half_lives[table] if len(gains) else 0.0
         for at in range(max(offsets[run], start), offsets[run + 1]):
             look_ahead(buckets, mask, records, hashes, rows, at)
             row = resolve(buckets, mask, records, hashes[_u(at)], rows[_u(at)], table, ids[_u(at)])
@@ -182,7 +200,7 @@ def merge(
                 if spare:
                     spare -= 1
                     row = free[spare]
-                    prefetch(records, free[max(spare - AHEAD, 0)] * records.shape[1])
+                    _fetch_record(records, free[max(spare - AHEAD // 2, 0)])
                 elif top < limit:
                     row = top
                     top += 1
@@ -198,6 +216,8 @@ def merge(
                 records[_u(row), META] = LIVE | table
                 sizes[_u(table)] += 1
             rows[_u(at)] = row
+            if len(gains):
+                _add_score(records, _u(row), timestamps[_u(at)], gains[_u(at)], per_tick)
             if len(timestamps):
                 records[_u(row), LAST_SEEN] = max(records[_u(row), LAST_SEEN], timestamps[_u(at)])
             records[_u(row), META] += (counts[_u(at)] if len(counts) else count) << COUNT_SHIFT
@@ -240,29 +260,12 @@ def delete(seed: int, buckets: Any, mask: int, records: Any, row: int) -> None:
 def remove(seed: int, buckets: Any, mask: int, records: Any, sizes: Any, rows: Any) -> None:
     for at in range(len(rows)):
         if at + 2 * AHEAD < len(rows):
-            prefetch(records, rows[_u(at + 2 * AHEAD)] * records.shape[1])
-            prefetch(records, rows[_u(at + 2 * AHEAD)] * records.shape[1] + META)
+            _fetch_record(records, rows[_u(at + 2 * AHEAD)])
             prefetch(buckets, home(buckets, _hash_row(seed, records, rows[_u(at + AHEAD)])))
         row = _u(rows[at])
         delete(seed, buckets, mask, records, rows[at])
         sizes[_u(records[row, META] & TABLE_MASK)] -= 1
         records[row, LAST_SEEN], records[row, META] = INT64_MAX, 0
-
-
-@kernel
-def add_scores(
-    records: Any, floats: Any, tables: Any, offsets: Any, rows: Any, timestamps: Any, gains: Any, half_lives: Any
-) -> None:
-    """`floats` is a view of the records. Whichever is older, the score or the gain, decays to the time of the other."""
-    for run in range(len(tables)):
-        per_tick = -1 / half_lives[tables[run]]
-        for at in range(offsets[run], offsets[run + 1]):
-            prefetch(records, rows[_u(min(at + AHEAD, len(rows) - 1))] * records.shape[1] + SCORE)
-            row, time = _u(rows[_u(at)]), timestamps[_u(at)]
-            before, score, gain = records[row, LAST_SEEN], floats[row, SCORE], gains[_u(at)]
-            early, late = (score, gain) if before < time else (gain, score)
-            left = np.exp2(_u(max(before, time) - min(before, time)) * per_tick) if per_tick else 1.0
-            records[row, LAST_SEEN], floats[row, SCORE] = max(before, time), early * left + late
 
 
 @kernel

@@ -26,6 +26,9 @@ from lastseen_core.protocol.records import CHUNK_ROWS
 from lastseen_core.settings import Policy, Settings
 from lastseen_core.units import INT64_MIN
 
+_MERGED_AT_ONCE = 1 << 18
+"""A merge needs 32 bytes for each id beside the batch, so a large batch goes in slices."""
+
 
 class Tables:
     """The ids of every table, with the tables' names, policies and pins."""
@@ -94,10 +97,11 @@ class Tables:
             if scored.all():
                 return
             batch = batch.take(np.flatnonzero(~each))
-        self._waiting.append((numbers, batch, counted))
-        self._waiting_ids += len(batch) + len(numbers) + 256  # so that small batches cannot pile up without limit
-        if self._waiting_ids >= self._indexes[0].launch_size:
-            self._launch()
+        for part in batch.slices(max(_MERGED_AT_ONCE, self._indexes[0].launch_size)):
+            self._waiting.append((numbers, part, counted))
+            self._waiting_ids += len(part) + len(numbers) + 256  # so that small batches cannot pile up without limit
+            if self._waiting_ids >= self._indexes[0].launch_size:
+                self._launch()
 
     def tracked(self, numbers: Array, batch: Batch) -> Batch:
         """The sightings of ids that are here."""
@@ -294,13 +298,14 @@ class Tables:
             self.policies,
             np.diff(batch.offsets),
         )
-        rows, each = index.merge(keys, None, counts[0] if counts else int(counted)), [policies.each[n] for n in numbers]
+        each = [policies.each[n] for n in numbers]
         gains = np.repeat([policy.show_weight * counted for policy in each], sizes).astype(np.float64, copy=False)
         if batch.counts is not None or batch.value_shows is not None:
             gains *= batch.shows()
         if counted and batch.value_clicks is not None:
             gains += np.repeat([policy.click_weight for policy in each], sizes) * batch.value_clicks
-        index.add_scores(keys, rows, timestamps, torch.from_numpy(gains).to(self.device), policies.half_life)
+        scored = torch.from_numpy(gains).to(self.device), policies.half_life
+        rows = index.merge_scored(keys, timestamps, counts[0] if counts else int(counted), *scored)
         if any(policy.admit_score is not None for policy in each):
             enough = scores.stored_scores(index.records)[rows] >= policies.admit_score[keys.table_per_id()]
             index.records[:, META][rows[enough]] |= ADMITTED

@@ -37,7 +37,7 @@ HANDLERS: Handlers = {}
 
 @Observe.handler(HANDLERS)
 def observe(model: Model, operation: Observe) -> None:
-    batch, origin = operation.batch.widened(), operation.origin
+    batch, origin = operation.batch, operation.origin
     if (writer := origin.get("writer") if origin else None) in model.writers.abandoned:
         return
     if len(batch.spans):

@@ -46,12 +46,11 @@ class Returns:
         self._cover(int(numbers.max(initial=-1)) + 1)
         runs = _frozen(numbers, batch.offsets)
         if counted:
-            counts = numbers[:0] if batch.counts is None else batch.counts
-            _add_sightings(self._tallies, self._arrivals, *runs, *_frozen(counts, batch.traffic.coverage))
+            _add_sightings(self._tallies, self._arrivals, *_frozen(numbers, batch.sightings(), batch.traffic.coverage))
             self._doubt_counts(numbers, batch)
         if batch.shifts is not None and (batch.shifts > self._tallies[numbers, _SHIFT]).any():
             np.maximum.at(self._tallies[:, _SHIFT], numbers, batch.shifts)
-            self._thin()
+            self._thin(self._sample())
         visits = self._visits(runs, batch)
         _tally(self._slots, self._tallies, self._arrivals, self.ttls, visits, counted)
 
@@ -133,8 +132,7 @@ class Returns:
             np.add.at(self._arrivals[:, _UNCERTAIN + passed - 1], numbers, hidden)
 
     def _sample(self) -> Array:
-        sample: Array = self._slots[self._slots[:, _TABLE] > 0]
-        return sample
+        return self._slots.compress(self._slots[:, _TABLE] > 0, 0)
 
     def _cover(self, tables: int) -> None:
         if (more := tables - len(self._tallies)) > 0:
@@ -146,12 +144,11 @@ class Returns:
         if len(self._slots) < 2 * sampling.capacity(len(shifts)):
             return self._fill(sample, 2 * len(self._slots))
         sampling.halve_fullest(shifts, np.bincount(sample[:, _TABLE] - 1, minlength=len(shifts)))
-        self._thin()
+        self._thin(sample)
 
-    def _thin(self) -> None:
-        sample = self._sample()
+    def _thin(self, sample: Array) -> None:
         kept = sampling.in_sample(sample[:, _ID], self._tallies[sample[:, _TABLE] - 1, _SHIFT])
-        self._fill(sample[kept], len(self._slots))
+        self._fill(sample.compress(kept, 0), len(self._slots))
 
     def _fill(self, sample: Array, slots: int) -> None:
         self._slots, self._room = np.zeros((slots, 4), np.int64), slots // 2 - len(sample)
@@ -222,10 +219,9 @@ def _enter(slots: Any, seed: int, sample: Any) -> None:
 
 
 @kernel
-def _add_sightings(tallies: Any, arrivals: Any, tables: Any, offsets: Any, counts: Any, coverage: Any) -> None:
+def _add_sightings(tallies: Any, arrivals: Any, tables: Any, sightings: Any, coverage: Any) -> None:
     for run in range(len(tables)):
-        start, stop = offsets[run], offsets[run + 1]
-        tallies[tables[run], _SIGHTINGS] += counts[start:stop].sum() if len(counts) else stop - start
+        tallies[tables[run], _SIGHTINGS] += sightings[run]
     for row in range(len(coverage)):
         table = tables[coverage[row, KEY]]
         arrivals[table, FIRST] = min(arrivals[table, FIRST], coverage[row, FIRST])
