@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from lastseen_core.columns import Array
-from lastseen_core.index.intrinsics import inline, kernel, mix
+from lastseen_core.index.intrinsics import distance, inline, kernel, mix
 from lastseen_core.layout import END, PLACE, START
 
 NO_VISITS: Array = np.empty((0, 3), np.int64)
@@ -98,7 +98,7 @@ def add_visit(visits: Any, count: int, latest: Any, place: int, start: int, end:
     row = latest[place]
     if 0 <= row < count and visits[row, PLACE] == place:
         first, last = visits[row, START], visits[row, END]
-        if (start <= last or _u(start - last) <= _u(near)) and (end >= first or _u(first - end) <= _u(near)):
+        if (start <= last or distance(last, start) <= _u(near)) and (end >= first or distance(end, first) <= _u(near)):
             visits[row, START], visits[row, END] = min(first, start), max(last, end)
             return count
     visits[count, START], visits[count, END], visits[count, PLACE], latest[place] = start, end, place, count

@@ -153,7 +153,7 @@ class CpuIndex(Index):
 
     def _merge(self, given: _Sightings, *, insert: bool = True) -> Array:
         runs, rows, done = self._hashed(given.tables, given.offsets, given.ids), _padded(given.ids), 0
-        values: tuple[Array, Array, int, Array, Array] = given[3:]
+        values: tuple[Any, Any, int, Any, Any] = given[3:]
         if not insert:
             kernels.merge(*self._map(), 0, -1, _NONE, _NONE, *runs, *values, rows, 0)
             return rows[: len(given.ids)]
@@ -188,7 +188,7 @@ class CpuIndex(Index):
             rows[new] = self._merge(given.take(new, new.searchsorted(given.offsets)))
         return rows
 
-    def _hashed(self, tables: Array, offsets: Array, ids: Array) -> tuple[Array, Array, Array, Array]:
+    def _hashed(self, tables: Array, offsets: Array, ids: Array) -> tuple[Any, Any, Any, Any]:
         runs = tables, offsets, ids, _padded(ids)
         kernels.hash_keys(self.seed, *runs)
         return runs

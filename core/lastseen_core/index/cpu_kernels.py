@@ -14,7 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.intrinsics import AHEAD, LANES, inline, kernel, lanes_within, lowest_bit, mix, prefetch
+from lastseen_core.index.intrinsics import (
+    AHEAD,
+    LANES,
+    distance,
+    inline,
+    kernel,
+    lanes_within,
+    lowest_bit,
+    mix,
+    prefetch,
+)
 from lastseen_core.layout import COUNT_SHIFT, ID, LAST_SEEN, LIVE, META, SCORE, TABLE_MASK
 from lastseen_core.units import INT64_MAX, INT64_MIN
 
@@ -157,7 +167,7 @@ def _add_score(records: Any, row: Any, time: int, gain: float, per_tick: float) 
     """Whichever is older, the score or the gain, decays to the time of the other."""
     before, score = records[row, LAST_SEEN], np.int64(records[row, SCORE]).view(np.float64)
     early, late = (score, gain) if before < time else (gain, score)
-    left = np.exp2(_u(max(before, time) - min(before, time)) * per_tick) if per_tick else 1.0
+    left = np.exp2(distance(min(before, time), max(before, time)) * per_tick) if per_tick else 1.0
     records[row, SCORE] = np.float64(early * left + late).view(np.int64)
 
 

@@ -41,6 +41,12 @@ def mix(value: Any) -> Any:
     return bits ^ (bits >> np.uint64(32))
 
 
+@inline
+def distance(low: int, high: int) -> Any:
+    """`high - low`, unsigned. The compiler assumes that a signed difference never wraps."""
+    return np.uint64(high) - np.uint64(low)
+
+
 def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.gep(context.make_array(signature.args[0])(context, builder, arguments[0]).data, [arguments[1]])
 
@@ -84,12 +90,12 @@ def _lowest_bit(typing: Any, bits: Any) -> Any:
 
 
 def _bit_length(typing: Any, bits: Any) -> Any:
-    """How many bits a number has, read as unsigned."""
+    """How many bits an unsigned number has."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.sub(_i64(64), builder.ctlz(arguments[0], cgutils.false_bit))
 
-    return types.int64(types.int64), emit
+    return types.int64(types.uint64), emit
 
 
 prefetch = intrinsic(_prefetch)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.intrinsics import inline, kernel, mix
+from lastseen_core.index.intrinsics import distance, inline, kernel, mix
 from lastseen_core.layout import AGES, CLASSES, COUNT_SHIFT, COUNTS, ID, LAST_SEEN, META, TABLE_MASK
 from lastseen_core.policy.sketch import count_of, fetch
 
@@ -21,7 +21,7 @@ def _scale(value: Any, size: int) -> Any:
 
 @inline
 def _class(now: int, last_seen: int, total: int) -> Any:
-    age = _u(max(now, last_seen) - last_seen)  # right even where int64 wraps
+    age = distance(last_seen, max(now, last_seen))
     return _scale(np.int64(min(age, _u(1 << 62))), AGES) * COUNTS + _scale(total, COUNTS)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lastseen_core.columns import Array
-from lastseen_core.index.intrinsics import bit_length, inline, kernel
+from lastseen_core.index.intrinsics import bit_length, distance, inline, kernel
 from lastseen_core.layout import LAST_SEEN, META, TABLE_MASK
 
 _MOST_KEYS, _DIGIT_BITS, _FEW = 3, 11, 16
@@ -87,18 +87,18 @@ def _insertion_sort(keys: Any, level: int, depth: int, places: Any, values: Any,
 @inline
 def _deal(places: Any, values: Any, spare: Any, ends: Any, start: int, stop: int, low: int, high: int) -> Any:
     """Order a stretch by the leading digit of its range. Returns how many digits have their end in `ends`."""
-    shift = _u(max(bit_length(high - low) - min(bit_length(stop - start), _DIGIT_BITS), 0))
-    digits = np.int64(_u(high - low) >> shift) + 1
+    shift = _u(max(bit_length(distance(low, high)) - min(bit_length(stop - start), _DIGIT_BITS), 0))
+    digits = np.int64(distance(low, high) >> shift) + 1
     for digit in range(digits):
         ends[digit] = 0
     for at in range(_u(start), _u(stop)):
-        ends[_u(values[at] - low) >> shift] += 1
+        ends[distance(low, values[at]) >> shift] += 1
         spare[0, at], spare[1, at] = places[at], values[at]
     end = start
     for digit in range(digits):
         ends[digit], end = end, end + ends[digit]
     for at in range(_u(start), _u(stop)):
-        own = _u(spare[1, at] - low) >> shift
+        own = distance(low, spare[1, at]) >> shift
         places[_u(ends[own])], values[_u(ends[own])] = spare[0, at], spare[1, at]
         ends[own] += 1
     return digits

@@ -19,7 +19,7 @@ from lastseen_core.batch.sampling import ALL, add_visit, is_sampled
 from lastseen_core.batch.sightings import Batch
 from lastseen_core.batch.traffic import FIRST, KEY, LAST
 from lastseen_core.columns import Array
-from lastseen_core.index.intrinsics import inline, kernel, mix
+from lastseen_core.index.intrinsics import distance, inline, kernel, mix
 from lastseen_core.layout import END, PLACE, START
 from lastseen_core.units import INT64_MAX, INT64_MIN
 from lastseen_core.wire import Document
@@ -205,7 +205,7 @@ def _occupy(slots: Any, slot: int, table: int, id_: int) -> None:
 def _passed(ttls: Any, earlier: int, later: int) -> int:
     """How many of the TTLs the gap is longer than."""
     passed = 0
-    while earlier < later and passed < len(ttls) and _u(later - earlier) > _u(ttls[passed]):
+    while earlier < later and passed < len(ttls) and distance(earlier, later) > _u(ttls[passed]):
         passed += 1
     return passed
 
