@@ -2,12 +2,15 @@
 
 import copy
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from lastseen_core import wire
+from lastseen_core.batch.combine import combine
+from lastseen_core.batch.sightings import parse_batch
 from lastseen_core.errors import Damaged
 from lastseen_core.index import choose
 from lastseen_core.protocol.log import Entry
@@ -109,3 +112,26 @@ def test_a_snapshot_that_is_stored_late_holds_the_ids_that_it_captured():
             tracker.observe({"a": np.arange(150) + 100 * now}, timestamps=now)
             tracker.evict()
     assert sorted(chunks[0]()["ids"].tolist()) == list(range(1000, 1100))
+
+
+@pytest.mark.parametrize("hot", [0, 3, 900])
+def test_counts_and_flags_far_from_the_rest_survive(hot):
+    model, ids = Model(choose("cpu"), MemoryArchive(), seed=1), np.arange(1000)
+    count, admitted = np.where(ids < hot, 70_000 + ids**3, 2), ids < hot
+    model.tables.seed("a", {"ids": ids, "last_seen": ids, "count": count, "admitted": admitted})
+    model.tables.evict([model.tables.find(0, ids[500:507]), model.tables.pinned()[1]], None)
+    head, chunks = snapshot.capture(model)
+    copied = restored(*(wire.unseal(wire.seal(part)) for part in (head, *(chunk() for chunk in chunks))))
+    before, after = (each.tables.indexes[0].records.numpy() for each in (model, copied))
+    assert sorted(after.tolist()) == sorted(before[before[:, 2] != 0].tolist()) and len(after) == 993
+
+
+def test_a_model_keeps_no_part_of_a_batchs_body():
+    model, ids = Model(choose("cpu"), MemoryArchive(), seed=1), np.arange(100)
+    for time in 1, 2:
+        batch = parse_batch({"keys": ["a"], "values": ids, "lengths": [100], "timestamps": ids + time}, 10)
+        body = np.frombuffer(wire.seal(combine([batch], model.settings, 0).document()), np.uint8)
+        ask(model, "batch", {"origin": None}, **wire.unseal(body.data))
+        held = weakref.ref(body)
+        del body
+        assert held() is None

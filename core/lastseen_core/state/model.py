@@ -104,7 +104,7 @@ class Model:
         if self.clock is None:
             self.tables.clamp(low=newest)
         self.clock = newest if self.clock is None else max(self.clock, newest)
-        self._spans.append(covered)
+        self._spans.append(covered.copy())  # a view would keep its whole body
         if len(self._spans) > 256:
             _ = self.spans
 

@@ -5,11 +5,13 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, cast
 
+import numpy as np
 import torch
 from pydantic import BaseModel, Field
 
 from lastseen_core import columns
 from lastseen_core.batch.sightings import parse_spans
+from lastseen_core.columns import Array
 from lastseen_core.errors import Damaged, TooLarge
 from lastseen_core.index.base import Index
 from lastseen_core.layout import ID, META
@@ -56,26 +58,52 @@ class _Head(BaseModel):
     """By restore: its count of pieces, and when it was touched. The pieces follow the chunks."""
 
 
+class _Bytes:
+    """A column whose values are mostly near its least, as one byte each and the few that a byte cannot hold."""
+
+    def __init__(self, column: Array) -> None:
+        self._least = column.min() if len(column) else column.dtype.type(0)
+        far = np.flatnonzero((distances := column - self._least) > 255)
+        self._near, self._far, self._values = distances.astype(np.uint8), far, column[far]
+        if 8 * len(far) > len(column):
+            self._near, self._far, self._values = distances, far[:0].copy(), column[:0].copy()
+
+    def whole(self) -> Array:
+        column: Array = np.add(self._near, self._least, dtype=self._values.dtype)
+        column[self._far] = self._values
+        return column
+
+
 class _Chunk:
-    """Some records as they were. Their ids, most of the bytes, change only after a removal, so they are borrowed."""
+    """Some records as they were, in as little memory as is quick: this copy sets a worker's peak.
+
+    Their ids, most of the bytes, change only after a removal, so they are borrowed.
+    """
 
     def __init__(self, index: Index, start: int) -> None:
         records = index.records[start : start + CHUNK_ROWS].cpu().numpy()
-        self._live = records[:, META] != 0 if len(index) < len(index.records) else slice(None)
-        self._packed, self._lock = pack(records[self._live]), threading.Lock()
-        self.size, self._borrowed = len(self._packed["ids"]), None
+        live = records[:, META] != 0 if len(index) < len(index.records) else None
+        packed = pack(records if live is None else records.compress(live, 0))
+        self._live, self._lock = None if live is None else np.packbits(live), threading.Lock()
+        self._small = {"tags": _Bytes(packed["tags"]), "count": _Bytes(packed["count"])}
+        self._packed = {key: None if key in self._small else value for key, value in packed.items()}
+        self.size, self._borrowed = len(packed["ids"]), None
         if index.device.type == "cpu":
-            self._packed["ids"], self._borrowed = self._packed["ids"][:0].copy(), records[:, ID]
+            self._packed["ids"], self._borrowed = None, records[:, ID]
             index.borrowers.add(self)
 
     def document(self) -> Document:
         with self._lock:
-            return dict(self._packed) | ({} if self._borrowed is None else {"ids": self._borrowed[self._live].copy()})
+            return self._packed | {key: column.whole() for key, column in self._small.items()} | {"ids": self._ids()}
+
+    def _ids(self) -> Any:
+        if (ids := self._borrowed) is None:
+            return self._packed["ids"]
+        return ids.copy() if self._live is None else ids[np.unpackbits(self._live, count=len(ids)).view(bool)]
 
     def give_back(self) -> None:
-        ids = self.document()["ids"]
         with self._lock:
-            self._packed["ids"], self._borrowed = ids, None
+            self._packed["ids"], self._borrowed = self._ids(), None
 
 
 def capture(model: Model) -> tuple[Document, list[Callable[[], Document]]]:
