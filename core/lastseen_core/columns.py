@@ -114,4 +114,4 @@ def distinct(ids: Array) -> Array:
     first = np.empty(len(ids), bool)
     first[:1] = True
     np.not_equal(ordered[1:], ordered[:-1], first[1:])
-    return ordered[first]
+    return ordered.compress(first)

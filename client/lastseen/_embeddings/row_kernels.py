@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.cpu_kernels import PADDING, delete, found, hash_of, home, insert, look_ahead
+from lastseen_core.index.cpu_kernels import PADDING, delete, fetch_record, found, hash_of, home, insert, look_ahead
 from lastseen_core.index.intrinsics import AHEAD, kernel, prefetch
 from lastseen_core.layout import ID, LAST_SEEN, LIVE, META
 
@@ -35,14 +35,17 @@ def find(seed: int, buckets: Any, mask: int, records: Any, ids: Any, stamp: int)
 
 
 @kernel
-def pick(records: Any, queue: Any, bound: int, wanted: int) -> tuple[Any, Any, Any]:
+def pick(seed: int, buckets: Any, mask: int, records: Any, queue: Any, bound: int, wanted: int) -> tuple[Any, Any, Any]:
     """The first rows of the queue whose stamp is still within `bound`, those of them that are in use, and the rest."""
     rows, used, count, in_use, at = np.empty(wanted, np.int64), np.empty(wanted, np.int64), 0, 0, 0
+    for row in queue[: min(wanted, AHEAD)]:
+        fetch_record(records, np.int64(row))
     while count < wanted and at < len(queue):
-        prefetch(records, np.int64(queue[min(at + AHEAD, len(queue) - 1)]) * records.shape[1] + STAMP)
+        fetch_record(records, np.int64(queue[min(at + AHEAD, len(queue) - 1)]))
         row = rows[count] = used[in_use] = queue[at]
+        prefetch(buckets, home(buckets, hash_of(seed, 0, records[row, ID])))  # for `assign`
         valid = records[row, STAMP] <= bound
-        count, in_use, at = count + valid, in_use + (valid and records[row, META] != 0), at + 1
+        count, in_use, at = count + valid, in_use + (valid & (records[row, META] != 0)), at + 1
     return rows[:count], used[:in_use], queue[at:]
 
 
@@ -51,7 +54,7 @@ def assign(seed: int, buckets: Any, mask: int, records: Any, ids: Any, rows: Any
     """Give each row to an id that has none, and return the ids that had them."""
     displaced, count = np.empty(len(rows), np.int64), 0
     for at in range(len(rows)):
-        prefetch(buckets, home(buckets, hash_of(seed, 0, records[rows[min(at + AHEAD, len(rows) - 1)], ID])))
+        prefetch(buckets, home(buckets, hash_of(seed, 0, ids[min(at + AHEAD, len(rows) - 1)])))
         row = rows[at]
         if records[row, META]:
             displaced[count] = records[row, ID]

@@ -96,10 +96,10 @@ class RowTable:
 
         If `reset` raises, no row changes hands, so no new id can inherit trained weights.
         """
-        rows, used, queue = kernels.pick(self.records, self._queue, self._bound, len(ids))
+        rows, used, queue = kernels.pick(*self._map, self._queue, self._bound, len(ids))
         if len(rows) < len(ids) and (self.late or len(rows) < self.free):
             self._fill_queue(len(ids))
-            rows, used, queue = kernels.pick(self.records, self._queue, self._bound, len(ids))
+            rows, used, queue = kernels.pick(*self._map, self._queue, self._bound, len(ids))
         if len(used):
             reset(used)
         displaced = kernels.assign(*self._map, ids, rows, self.lookups * self.late)

@@ -105,6 +105,8 @@ def host(ids: Tensor) -> Array:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor on this device. From ordinary memory, CUDA may wait for the device before it copies."""
+    if tensor.device == device:
+        return tensor
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
     check_uncaptured(device)

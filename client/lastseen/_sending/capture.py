@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lastseen._tensors.keyed import KeyedJaggedTensorWithTimestamp
 from lastseen_core import columns
-from lastseen_core.batch.sightings import Batch, parse_batch
+from lastseen_core.batch.sightings import Batch, batch_of, parse_batch
 from lastseen_core.columns import Array
 from lastseen_core.errors import InvalidInput
 from lastseen_core.wire import Document
@@ -120,11 +120,12 @@ class CapturedLookups:
         keys, ids = [table for table, _, _ in self._lookups], [own for _, own, _ in self._lookups]
         values = np.frombuffer(bytearray().join(own.data for own in ids), np.int64)  # NumPy frees the GIL each time
         each = (np.broadcast_to(at, own.shape) for _, own, at in self._lookups)
-        times = _joined(list(each)) if self._step is None else self._step
+        times = _joined(list(each)) if self._step is None else np.full(len(values), self._step)
         return {"keys": keys, "values": values, "offsets": np.cumsum([0, *map(len, ids)]), "timestamps": times}
 
     def batch(self, max_gap: int) -> Batch:
-        return parse_batch(self.fields(), max_gap)
+        keys, values, offsets, times = self.fields().values()
+        return batch_of(keys, offsets, values, times, max_gap)
 
 
 Capture = CapturedBatch | CapturedLookups

@@ -173,6 +173,12 @@ def parse_batch(fields: Document, max_gap: int) -> Batch:
     return Batch(keys, offsets, spans=spans, time_base=base, traffic=traffic, **per_id, **sampled)
 
 
+def batch_of(keys: list[str], offsets: Array, values: Array, timestamps: Array, max_gap: int) -> Batch:
+    """The batch of int64 columns that are known to fit together."""
+    spans, traffic = _timing({}, {"values": values, "timestamps": timestamps}, offsets, 0, max_gap)
+    return Batch(check_keys(keys), offsets, values, timestamps, spans, traffic=traffic)
+
+
 def check_keys(keys: Sequence[Any]) -> list[str]:
     if len(keys) > MAX_KEYS:
         raise TooLarge(f"keys has {len(keys):,} entries; the limit is {MAX_KEYS:,}")

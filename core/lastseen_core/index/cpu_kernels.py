@@ -97,7 +97,7 @@ def insert(buckets: Any, mask: int, hashed: int, row: int) -> None:
 
 
 @inline
-def _fetch_record(records: Any, row: int) -> None:
+def fetch_record(records: Any, row: int) -> None:
     prefetch(records, row * records.shape[1])
     prefetch(records, row * records.shape[1] + META)
 
@@ -113,7 +113,7 @@ def _fetch_matches(buckets: Any, mask: int, records: Any, bucket: int, hashed: i
         prefetch(buckets, bucket + 2 * LANES)
         return _FURTHER
     row = _row(buckets, mask, bucket + lowest_bit(matches))
-    _fetch_record(records, row)
+    fetch_record(records, row)
     if matches & (matches - 1):
         prefetch(records, _row(buckets, mask, bucket + lowest_bit(matches & (matches - 1))) * records.shape[1] + 1)
     return row
@@ -210,7 +210,7 @@ def merge(
                 if spare:
                     spare -= 1
                     row = free[spare]
-                    _fetch_record(records, free[max(spare - AHEAD // 2, 0)])
+                    fetch_record(records, free[max(spare - AHEAD // 2, 0)])
                 elif top < limit:
                     row = top
                     top += 1
@@ -270,7 +270,7 @@ def delete(seed: int, buckets: Any, mask: int, records: Any, row: int) -> None:
 def remove(seed: int, buckets: Any, mask: int, records: Any, sizes: Any, rows: Any) -> None:
     for at in range(len(rows)):
         if at + 2 * AHEAD < len(rows):
-            _fetch_record(records, rows[_u(at + 2 * AHEAD)])
+            fetch_record(records, rows[_u(at + 2 * AHEAD)])
             prefetch(buckets, home(buckets, _hash_row(seed, records, rows[_u(at + AHEAD)])))
         row = _u(rows[at])
         delete(seed, buckets, mask, records, rows[at])
