@@ -4,7 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from lastseen_core.index.cpu_kernels import PADDING, delete, fetch_record, found, hash_of, home, insert, look_ahead
+from lastseen_core.index.cpu_kernels import (
+    PADDING,
+    delete,
+    fetch_record,
+    found,
+    hash_of,
+    home,
+    insert,
+    look_ahead,
+    prime,
+)
 from lastseen_core.index.intrinsics import AHEAD, kernel, prefetch
 from lastseen_core.layout import ID, LAST_SEEN, LIVE, META
 
@@ -21,8 +31,7 @@ def find(seed: int, buckets: Any, mask: int, records: Any, ids: Any, stamp: int)
     missed, misses = np.empty(len(ids), np.int64), 0
     for at in range(_u(len(ids))):
         hashes[at] = hash_of(seed, 0, ids[at])
-    for at in range(-2 * AHEAD, 0):
-        look_ahead(buckets, mask, records, hashes, rows, at)
+    prime(buckets, mask, records, hashes, rows, 0)
     for at in range(len(ids)):
         look_ahead(buckets, mask, records, hashes, rows, at)
         row = rows[_u(at)] = found(buckets, mask, records, hashes[_u(at)], rows[_u(at)], 0, ids[_u(at)])

@@ -131,6 +131,15 @@ def look_ahead(buckets: Any, mask: int, records: Any, hashes: Any, rows: Any, at
 
 
 @inline
+def prime(buckets: Any, mask: int, records: Any, hashes: Any, rows: Any, start: int) -> None:
+    """Fill the pipeline for a loop from `start` on."""
+    for at in range(start, start + AHEAD):
+        prefetch(buckets, home(buckets, hashes[_u(at)]))
+    for at in range(start - 2 * AHEAD, start):
+        look_ahead(buckets, mask, records, hashes, rows, at)
+
+
+@inline
 def resolve(buckets: Any, mask: int, records: Any, hashed: int, likely: int, table: int, id_: int) -> Any:
     if likely >= 0 and _holds(records, likely, table, id_):
         return likely
@@ -154,8 +163,7 @@ def hash_keys(seed: int, tables: Any, offsets: Any, ids: Any, hashes: Any) -> No
 
 @kernel
 def find(buckets: Any, mask: int, records: Any, tables: Any, offsets: Any, ids: Any, hashes: Any, rows: Any) -> None:
-    for at in range(-2 * AHEAD, 0):
-        look_ahead(buckets, mask, records, hashes, rows, at)
+    prime(buckets, mask, records, hashes, rows, 0)
     for run in range(len(tables)):
         for at in range(offsets[run], offsets[run + 1]):
             look_ahead(buckets, mask, records, hashes, rows, at)
@@ -198,8 +206,7 @@ def merge(
     passed over and get row -1. Returns where it stopped, the new top and the free rows left.
     """
     spare = len(free)
-    for at in range(start - 2 * AHEAD, start):
-        look_ahead(buckets, mask, records, hashes, rows, at)
+    prime(buckets, mask, records, hashes, rows, start)
     for run in range(len(tables)):
         table = tables[run]
         per_tick = -1 / half_lives[table] if len(gains) else 0.0
