@@ -73,10 +73,10 @@ class RequestMaker:
             return [Request(sequence, batch, now, then=then)]
         return split(Request(sequence, batch, now, then=then), self._most_ids)
 
-    def merged(self, requests: list[Request]) -> list[Request]:
+    def merged(self, requests: list[Request], in_bulk: bool) -> list[Request]:
         remote, settings = self._remote.transport.remote, self._remote.settings
         scored = settings.decays or any(request.batch.has_scores for request in requests)
-        most = self._most_ids * 40 // (40 if scored else 24) if remote else _WORTH_MERGING_IN_PROCESS
+        most = self._most_ids * 40 // (40 if scored else 24) if remote or in_bulk else _WORTH_MERGING_IN_PROCESS
         groups: list[list[Request]] = []
         ids, keys = 0, set[str]()
         for request in requests:

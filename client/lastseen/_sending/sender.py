@@ -49,7 +49,7 @@ _POST_SECONDS = 60.0
 _STALLED_SECONDS = 1.0
 _ATTEMPT_SECONDS = 1.0
 _LINGER_SECONDS = 0.5
-_LINGER_BYTES_IN_PROCESS = 1 << 18
+_LINGER_BYTES_IN_PROCESS, _BULK_BYTES = 1 << 18, 8 << 20
 _SMALL_REQUEST_IDS, _REFUSALS_BEFORE_SPLITTING = 1 << 15, 6
 """A small store may never have room for a merged request, but takes it in parts."""
 
@@ -92,9 +92,8 @@ class Sender:
         self._unprepared, self._hurry, self._refreshed = 0, False, sequence
         self.has_dropped = False
         self._lingers_until, self._awaited = 0.0, sequence
-        self._enough = (
-            min(_MERGE_BYTES, MAX_PENDING_BYTES // 4) if remote.transport.remote else _LINGER_BYTES_IN_PROCESS
-        )
+        self.in_bulk = False
+        """Whether the trainer seldom waits for an answer. Even in this process, it then pays to merge many batches."""
         self._dropped = False
         self._retry_now = threading.Event()
         self._retiring = self._abandoned = False
@@ -268,7 +267,9 @@ class Sender:
 
     def _lingering(self) -> float:
         """How much longer the captured batches wait for more."""
-        if not self._captured or self._captured[0][0] <= self._awaited or self._captured_bytes >= self._enough:
+        enough = _BULK_BYTES if self.in_bulk else _LINGER_BYTES_IN_PROCESS
+        enough = min(_MERGE_BYTES if self._remote.transport.remote else enough, MAX_PENDING_BYTES // 4)
+        if not self._captured or self._captured[0][0] <= self._awaited or self._captured_bytes >= enough:
             return 0
         return 0 if self._retiring or self._hurry else max(self._lingers_until - time.monotonic(), 0)
 
@@ -292,7 +293,7 @@ class Sender:
                 requests = [self._ready.pop()] if self._ready else []
             taken += weights(requests)
             requests += [part for capture in captures for part in self._maker.validated(*capture)]
-            requests = self._maker.merged(requests)
+            requests = self._maker.merged(requests, self.in_bulk)
             prepared = len(captures)
             del captures
             with self._changed:

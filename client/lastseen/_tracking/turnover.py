@@ -61,6 +61,7 @@ class Turnover:
     def start(self, send: Callable[[Job | None], bool]) -> None:
         """Collective. `send` queues the batch that ends this step, with a job to follow it."""
         member, steps = self._member, self.steps
+        member.sender.in_bulk = self._lags
         self.settle()
         if self._running:
             send(None)
