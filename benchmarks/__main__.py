@@ -6,9 +6,7 @@ import sys
 BENCHMARKS = [
     ["headline", "--chart", "docs/images/ingest.png"],
     ["step"],
-    ["step", "--tables", "2", "--rows", "2000", "--samples", "64", "--steps", "500"],
-    ["step", "--tables", "200", "--rows", "5000", "--samples", "256", "--steps", "50"],
-    ["step", "--tables", "1", "--rows", "2000000", "--samples", "65536"],
+    ["trainers"],
     ["scale"],
     ["checkpoint"],
     ["wide"],

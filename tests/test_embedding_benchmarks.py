@@ -50,3 +50,10 @@ def test_frozen_modules_are_timed_against_a_filled_mch():
     from benchmarks import freeze
 
     assert [line[:3] for line in freeze.measure(300, [50_000])] == [("300", "50,000", to) for to in ("Rows", "Vectors")]
+
+
+def test_other_trainers_are_timed_beside_torchs_modules():
+    from benchmarks import trainers
+
+    kind = trainers.Kind(tables=2, rows=300, samples=64, bag=16, settings={"admit_after": 2}, steps=5)
+    assert [len(times) for times in trainers.measure(kind, ["memory://"], "m", runs=1)] == [2, 2]
