@@ -142,6 +142,18 @@ def test_under_deterministic_algorithms_a_default_device_and_a_side_stream():
     assert_alike(model, host.model)
 
 
+STEP_KINDS = pytest.mark.parametrize(
+    "options, settings",
+    [
+        ({}, {"unit": "step"}),
+        ({"padding_idx": 40, "default_value": 0.5}, {"unit": "step"}),
+        ({}, {"unit": "step", "admit_after": 2}),
+        ({}, {"unit": "s", "ttl": 20}),
+    ],
+    ids=["plain", "padding", "admission", "event time"],
+)
+
+
 class Towers(nn.Module):
     """Each way in which a batch is commonly cut up for its tables."""
 
@@ -170,16 +182,7 @@ def towers_batch(step, device):
 
 
 @pytest.mark.parametrize("ids_on, most", [(CARD, 1), ("cpu", 0)])
-@pytest.mark.parametrize(
-    "options, settings",
-    [
-        ({}, {"unit": "step"}),
-        ({"padding_idx": 40, "default_value": 0.5}, {"unit": "step"}),
-        ({}, {"unit": "step", "admit_after": 2}),
-        ({}, {"unit": "s", "ttl": 20}),
-    ],
-    ids=["plain", "padding", "admission", "event time"],
-)
+@STEP_KINDS
 def test_a_step_waits_for_the_card_at_most_once(ids_on, most, options, settings):
     def train(device, ids_on):
         torch.manual_seed(0)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from lastseen import Held, Tracker
+from lastseen import Held, InvalidInput, Tracker
 from tests import needs
 from tests.client.training import known, listed, see
 from tests.processes import run, wait_until
@@ -274,3 +274,10 @@ def test_a_feature_that_yields_only_padding_has_stalled(padding):
             )
             assert listed(evicted := tracker.evict()) == {}
         assert "'item' has had no traffic" in evicted.notices[0]
+
+
+def test_a_ttl_that_does_not_fit_the_stored_unit_says_where_that_came_from(service, model):
+    Tracker(model, service.url, unit="step").close()
+    assert service.ok("GET", f"{model}/losses") == {"tables": {}}
+    with pytest.raises(InvalidInput, match=r'whole number of steps.*exists already, with unit="step"'):
+        Tracker(model, service.url, ttl="7d")

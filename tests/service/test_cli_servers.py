@@ -1,11 +1,13 @@
 """Starting and stopping the servers."""
 
 import socket
+import tomllib
 
 import pytest
 from typer.testing import CliRunner
 
 from lastseen_service.cli import app
+from tests import needs
 from tests.processes import Service, free_port, run, wait_until
 
 
@@ -52,3 +54,8 @@ def test_help_shows_no_secret():
     for command in app.registered_commands:
         result = CliRunner().invoke(app, [command.name or command.callback.__name__, "--help"], env=env)
         assert result.exit_code == 0 and "secret" not in result.output
+
+
+def test_the_version_is_the_projects():
+    version = tomllib.loads((needs.ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert CliRunner().invoke(app, ["--version"]).output == f"lastseen {version}\n"

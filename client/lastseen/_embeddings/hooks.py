@@ -1,5 +1,6 @@
 """Hooks that show `manage` the lookups of plain embeddings, and gradients that are thrown away."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -54,8 +55,9 @@ def watch_passes(module: nn.Module) -> list[RemovableHandle]:
     """Let the lookups in a forward pass of a module on a GPU share one wait for their ids."""
     if not any(tensor.is_cuda for tensor in (*module.parameters(), *module.buffers())):
         return []
+    begin = functools.partial(begin_pass, set(module.modules()) - {module})
     return [
-        module.register_forward_pre_hook(Hook(begin_pass), with_kwargs=True),
+        module.register_forward_pre_hook(Hook(begin), with_kwargs=True),
         module.register_forward_hook(Hook(end_pass), always_call=True),
     ]
 

@@ -5,7 +5,7 @@ together when it begins, and lookups of those, or of views of them, share one wa
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -43,6 +43,7 @@ class _Pass(threading.local):
 
     def __init__(self) -> None:
         self.module: object = None
+        self.inner: Container[object] = ()
         self.fetched: dict[int, list[_Fetched]] = {}
         self.under_way: list[torch.cuda.Event] = []
 
@@ -50,10 +51,14 @@ class _Pass(threading.local):
 _pass = _Pass()
 
 
-def begin_pass(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A forward pre-hook. A module inside another adds the arguments that were computed on the way."""
-    end_pass(module)  # an interrupt skips the hook that does this
-    _pass.module = module if _pass.module is None else _pass.module
+def begin_pass(inner: Container[object], module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A forward pre-hook. The `inner` modules join the pass, and add the arguments that were computed on the way.
+
+    Any other begins afresh, since an interrupt skips the hook that ends a pass.
+    """
+    if module not in _pass.inner:
+        end_pass(_pass.module)
+        _pass.module, _pass.inner = module, inner
     devices = set()
     for given in arguments([args, kwargs]):
         for tensor in [given] if isinstance(given, Tensor) else [given.values(), getattr(given, "timestamps", None)]:
@@ -68,7 +73,7 @@ def begin_pass(module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def end_pass(module: object, *_: object) -> None:
     """A forward hook. After it the caller may refill its tensors in ways that torch does not count."""
     if _pass.module is module:
-        _pass.module, _pass.fetched, _pass.under_way = None, {}, []
+        _pass.module, _pass.inner, _pass.fetched, _pass.under_way = None, (), {}, []
 
 
 def arguments(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
@@ -119,5 +124,7 @@ def _holds_ids(value: Any) -> TypeGuard[Tensor]:
 
 
 def _copy_of(view: Tensor) -> Tensor | None:
-    candidates = _pass.fetched.get(view.untyped_storage().data_ptr(), ()) if _pass.fetched else ()
+    if not _pass.fetched or type(view) is not Tensor:
+        return None
+    candidates = _pass.fetched.get(view.untyped_storage().data_ptr(), ())
     return next((copy for each in candidates if (copy := each.part(view)) is not None), None)

@@ -10,7 +10,7 @@ from lastseen._tracking.reader import as_ids
 from lastseen_core.columns import Array
 from lastseen_core.errors import InvalidInput, UnknownModel
 from lastseen_core.protocol.models import CREATE, Description, SettingsChange, settings_in
-from lastseen_core.settings import FIXED, parse_settings, with_order
+from lastseen_core.settings import FIXED, Settings, parse_settings, with_order
 from lastseen_core.wire import Document
 
 
@@ -37,7 +37,7 @@ class ModelSetup:
                 self.claim(RETRY_SECONDS)
             else:
                 description = remote.update(remote.call(CREATE, SettingsChange(settings=overlaid({}, self.named))))
-                wanted = remote.settings.replaced(overlaid(remote.settings.dump(), self.named))
+                wanted = self._wanted()
                 if not wanted.means_the_same_as(remote.settings):
                     self.claim(RETRY_SECONDS)
                 if wanted.dump() != remote.settings.dump():
@@ -47,6 +47,17 @@ class ModelSetup:
             raise
         self._found_empty = description["uid"] if _is_empty(description) else None
         return description
+
+    def _wanted(self) -> Settings:
+        """The model's settings under those that were named."""
+        stored = self._remote.settings
+        try:
+            return stored.replaced(overlaid(stored.dump(), self.named))
+        except InvalidInput as error:
+            raise InvalidInput(
+                f'{error}. Model {self._remote.name!r} exists already, with unit="{stored.unit}", and keeps the '
+                "settings that you do not name; to start afresh, use another name or reset=True"
+            ) from None
 
     def claim(self, seconds: float) -> None:
         deadline = Deadline(seconds)

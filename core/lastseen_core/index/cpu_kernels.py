@@ -97,7 +97,7 @@ def insert(buckets: Any, mask: int, hashed: int, row: int) -> None:
 
 
 @inline
-def fetch_record(records: Any, row: int) -> None:
+def fetch_record(records: Any, row: Any) -> None:
     prefetch(records, row * records.shape[1])
     prefetch(records, row * records.shape[1] + META)
 

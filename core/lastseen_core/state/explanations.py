@@ -38,6 +38,8 @@ def explain(model: Model, operation: Explain) -> PartitionExplanation:
 @CountLosses.handler(HANDLERS)
 def count_losses(model: Model, operation: CountLosses) -> Losses:
     rounds = model.rounds
+    if operation.round is None and not rounds.latest:
+        return {"tables": {}}
     number = rounds.latest if operation.round is None else operation.round
     if not 0 < number <= rounds.latest:
         raise InvalidInput(f"round is {number}, but rounds count from 1 and the model has had {rounds.latest}")

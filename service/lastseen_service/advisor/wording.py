@@ -154,6 +154,8 @@ def code(advice: Advice, sizes: Mapping[str, Size]) -> str:
         lines.append(
             f"{name} = lastseen.DynamicEmbedding({size.rows:_}, {advice.dim}, table={_literal(table)}, sparse=True)"
         )
+    if advice.optimizer == "adam":
+        lines[-1] += "  # for torch.optim.SparseAdam"
     best = next(iter(sizes.values())).best
     if best.policy == "auto" and not best.admit_after:
         return "\n".join([*lines, "lastseen.manage(model, optimizer)"])

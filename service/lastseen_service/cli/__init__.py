@@ -1,6 +1,7 @@
 """The `lastseen` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,6 +14,22 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"lastseen {version('lastseen')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
 
 for panel, commands in {
     "Start here": [demo.demo, advise.advise],
