@@ -30,6 +30,7 @@ def test_the_ddp_example_keeps_its_table_bounded(service):
 
 
 def output_on_two_ranks(script, service):
+    service.request("DELETE", "ddp")  # the examples of both releases use this name, and a reset keeps the settings
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     ended = subprocess.run(
         [*torchrun, "--nproc-per-node=2", script],

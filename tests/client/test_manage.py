@@ -318,7 +318,7 @@ def check_two_ranks_train_as_one_does_and_resume_from_rank_0s_checkpoint(rank, f
 
 def check_ddp_never_takes_a_row_that_only_the_other_rank_uses(rank, folder, url):
     model = nn.parallel.DistributedDataParallel(table := DynamicEmbedding(8, 2, table="item"))
-    with manage(model, optimizer := optim.Adam(model.parameters()), Tracker("ddp", url, unit="step")):
+    with manage(model, optimizer := optim.Adam(model.parameters()), Tracker("managed-ddp", url, unit="step")):
         for number in range(12):
             step(model, optimizer, range(4) if rank else range(10 * number, 10 * number + 4))
             assert rows(table) == {*range(4), *range(10 * number, 10 * number + 4)}

@@ -56,7 +56,7 @@ class ModelSetup:
         except InvalidInput as error:
             raise InvalidInput(
                 f'{error}. Model {self._remote.name!r} exists already, with unit="{stored.unit}", and keeps the '
-                "settings that you do not name; to start afresh, use another name or reset=True"
+                "settings that you do not name; use another name, or give them with reset=True, which empties it"
             ) from None
 
     def claim(self, seconds: float) -> None:
