@@ -71,7 +71,7 @@ def train(path: str, sizes: str) -> None:
         ends = np.append(np.arange(batch, len(ids), batch), len(ids))
         known = codes <= np.append(-1, np.maximum.accumulate(codes)[ends[:-1] - 1]).repeat(batch)[: len(ids)]
         for trial in size["policies"]:
-            real = int((misses(ids, ends, times[ends - 1], rows, trial["settings"]) & known).sum())
+            real = int((misses("item", ids, ends, times[ends - 1], rows, trial["settings"]) & known).sum())
             error = trial["returns"] / real - 1
             print(
                 f"{rows:,} rows, {trial['settings']}: {trial['returns']:,} against {real:,}, {error:+.1%}", flush=True

@@ -45,7 +45,7 @@ def trained(table, optimizer, ids, batch_size, before=lambda end: None):
 
 
 def real_run(ids, times, size, settings):
-    table = lastseen.DynamicEmbedding(size["rows"], 1, sparse=True)
+    table = lastseen.DynamicEmbedding(size["rows"], 1, table="item", sparse=True)
     optimizer = torch.optim.SGD(table.parameters())
     with lastseen.manage(table, optimizer, lastseen.Tracker("m", "memory://", **settings)) as tracker:
         clock = (lambda end: tracker.set_time(T + times[end - 1])) if "ttl" in settings else lambda end: None
@@ -89,7 +89,7 @@ def test_a_hot_id_does_not_push_the_others_out_of_the_sample(monkeypatch):
     stream = kept.stream(kept.share)
     assert kept.share >= 1 / 32 and stream.hot == 1 and len(stream.ids) <= 1 << 15
     assert np.abs(stream.places - 8 * stream.ids).max() <= 16
-    assert Replay(stream, 64).distinct == pytest.approx(kept.share * 2**17, rel=0.05)
+    assert Replay("item", stream, 64).distinct == pytest.approx(kept.share * 2**17, rel=0.05)
 
 
 def test_a_budget_goes_where_it_saves_returns_and_the_printed_code_bears_that_out(tmp_path, monkeypatch):
@@ -103,8 +103,10 @@ def test_a_budget_goes_where_it_saves_returns_and_the_printed_code_bears_that_ou
     report = (tmp_path / "report.html").read_text()
     assert "<i>" not in report and report.count("returns by rows</figcaption><svg") == 2
 
-    *modules, call = textwrap.dedent("\n".join(re.findall(r"^ .*lastseen\..*", run(*log).stdout, re.M))).splitlines()
-    assert call == "lastseen.manage(model, optimizer)"
+    said = run(*log).stdout
+    assert "TTL" not in said and "Stale at end" in run(*log, "--ttl=1h").stdout
+    *modules, call = textwrap.dedent("\n".join(re.findall(r"^ .*lastseen\..*", said, re.M))).splitlines()
+    assert call == "lastseen.manage(model, optimizer)  # a module that holds the tables"
     for line, (name, ids) in zip(modules, logs.items(), strict=True):
         exec(line, {"lastseen": lastseen}, made := {})
         (table,) = made.values()

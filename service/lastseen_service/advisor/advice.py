@@ -104,7 +104,7 @@ def advise(
     with replayers() as pool:
         advice = _measure(dataset, samples, ttls, dim, budget, optimizer, reading, measuring)
         sizers = {
-            table: Sizer(sample, advice.tables[table].distinct, dataset.unit, row, batch_size, pool)
+            table: Sizer(table, sample, advice.tables[table].distinct, dataset.unit, row, batch_size, pool)
             for table, sample in samples.items()
             if sample.events
         }

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lastseen_core.errors import LastseenError
+from lastseen_core.limits import MAX_NAME
 from lastseen_service.advisor.sample import Stream
 from lastseen_service.datasets.columns import Ints
 
@@ -48,7 +49,8 @@ def _end_with_parent() -> None:
 class Replay:
     """One stream in batches. A return is a sighting that finds no row, of an id that an earlier batch had."""
 
-    def __init__(self, stream: Stream, batch_size: int) -> None:
+    def __init__(self, table: str, stream: Stream, batch_size: int) -> None:
+        self._table = table[:MAX_NAME]  # `auto` hashes ids with it, so another name would give other returns
         self._ids, steps = stream.ids, stream.places // batch_size
         self._times = stream.times - stream.times[-1]  # A model refuses a time that is in the future.
         self._ends = steps.searchsorted(np.arange(steps[-1] + 1), "right")
@@ -63,7 +65,7 @@ class Replay:
         from lastseen_service.advisor.training import misses
 
         times = self._times[(self._ends - 1).clip(0)]
-        return int((misses(self._ids, self._ends, times, rows, settings) & self._known).sum())
+        return int((misses(self._table, self._ids, self._ends, times, rows, settings) & self._known).sum())
 
     def longest_ttl(self, rows: int, *, admits: bool) -> int:
         """The longest TTL, to within 1%, under which the ids with a row never number over `rows`; at least 1."""

@@ -63,6 +63,7 @@ class Split:
 class Sizer:
     """Replays one table's sample at any size."""
 
+    table: str
     sample: Sample
     distinct: int
     unit: str
@@ -80,7 +81,7 @@ class Sizer:
                 "leave its column out, or use a shorter log"
             )
         batch_size = self.batch_size or _usual_batch_size(sample.events, rows)
-        replay = Replay(stream, batch_size)
+        replay = Replay(self.table, stream, batch_size)
         share = (replay.distinct + stream.hot) / self.distinct
         # Rows past twice the ids change nothing, and would take memory.
         scaled = max(round(min(rows, 2 * self.distinct) * share) - stream.hot, 1)

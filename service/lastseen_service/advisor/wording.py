@@ -158,7 +158,7 @@ def code(advice: Advice, sizes: Mapping[str, Size]) -> str:
         lines[-1] += "  # for torch.optim.SparseAdam"
     best = next(iter(sizes.values())).best
     if best.policy == "auto" and not best.admit_after:
-        return "\n".join([*lines, "lastseen.manage(model, optimizer)"])
+        return "\n".join([*lines, "lastseen.manage(model, optimizer)  # a module that holds the tables"])
     settings = ", ".join(f"{key}={_literal(value)}" for key, value in best.settings.items())
     note = "  # call tracker.set_time before each batch" if best.ttl else ""
     lines.append(f'tracker = lastseen.Tracker("model", "memory://", {settings})')

@@ -105,7 +105,7 @@ def advise(
     if as_json:
         print(json.dumps(asdict(result)))
     else:
-        _show(result)
+        _show(result, ttls=bool(ttl) or not (result.sizes or result.split))
     if html:
         try:
             html.write_text(report.page(result, [path.name for path in dataset.paths]), "utf-8", "replace")
@@ -120,7 +120,7 @@ def _parse_budget(text: str) -> float:
         raise InvalidInput(f"--budget is {text!r}; it is a share of sightings, such as 1% or 0.01") from None
 
 
-def _show(advice: "Advice") -> None:
+def _show(advice: "Advice", *, ttls: bool) -> None:
     from lastseen_service.advisor import wording
 
     def conclude(verdict: str, code: str) -> None:
@@ -129,7 +129,7 @@ def _show(advice: "Advice") -> None:
 
     for name, table in advice.tables.items():
         console.print(Text.assemble((wording.title(name), "bold"), ": ", wording.summary(advice, table)))
-        if table.events:
+        if table.events and ttls:
             console.print(_grid(wording.headings(advice), wording.rows(advice, table)))
             console.print(Text(wording.verdict(advice, table), "bold"))
             if footnote := wording.footnote(table):
