@@ -63,9 +63,9 @@ def median_seconds(work, runs=5):
 
 
 def cpu_seconds():
-    """Of this process and of the servers that it started."""
+    """Of this process and of the servers that it started, with their children that have ended."""
     children = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
-    return time.process_time() + sum(used.user + used.system for used in children)
+    return time.process_time() + sum(sum(used[:4]) for used in children)
 
 
 def resident(process):
