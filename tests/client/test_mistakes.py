@@ -281,3 +281,13 @@ def test_a_ttl_that_does_not_fit_the_stored_unit_says_where_that_came_from(servi
     assert service.ok("GET", f"{model}/losses") == {"tables": {}}
     with pytest.raises(InvalidInput, match=r'whole number of steps.*exists already, with unit="step"'):
         Tracker(model, service.url, ttl="7d")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shuffled_batches_that_each_span_many_ttls_hold_no_strays(seed):
+    times = START + np.random.default_rng(seed).integers(0, 90 * DAY, (60, 5000))
+    with Tracker("m", "memory://", ttl=DAY) as tracker:
+        for own in times:
+            tracker.observe({"item": np.arange(5000)}, timestamps=own)
+            tracker.flush()
+        assert tracker.candidates().now == times.max()

@@ -7,6 +7,7 @@ from collections import defaultdict
 from html.parser import HTMLParser
 from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -191,3 +192,15 @@ def test_report_shows_the_curves_in_a_browser_and_keeps_names_as_text(weekly, tm
     assert tags.count(("tr", {"class": "recommended"})) == 1
     assert sum(tag == "circle" for tag, _ in tags) == 2 * 12
     assert not [tag for tag, attributes in tags if tag in ("script", "i") or {"src", "href"} & set(attributes)]
+
+
+@pytest.mark.parametrize("strays", [0, 40])
+def test_a_shuffled_log_of_many_chunks_ends_at_its_last_time_and_loses_no_stray(tmp_path, monkeypatch, strays):
+    monkeypatch.setattr(reader, "CHUNK", 8192)
+    monkeypatch.setattr(advice, "_SLICE_ROWS", 1024)
+    times = T + np.random.default_rng(0).integers(0, 90 * DAY, 500_000)
+    last, times[:strays] = times[strays:].max(), T + 900 * DAY
+    pq.write_table(pa.table({"id": np.arange(len(times)), "t": times}), tmp_path / "log")
+    found = json.loads(run(tmp_path / "log", "--time=t", "--id=id", "--ttl=1d", "--json").stdout)
+    assert (found["now"], found["tables"]["id"]["distinct"]) == (last, len(times))
+    assert found["tables"]["id"]["ttls"][0]["stale"] == (times < last - DAY).sum()

@@ -51,10 +51,18 @@ def witnessed(cells: Array, counts: Array, retention: int) -> int | None:
     rate = sum(sizes[anchor > 0 : anchor + 1]) / max(reached[anchor] - reached[0], near // 4, 1)
     now: int = reached[anchor]
     for first, last, size in zip(firsts[anchor + 1 :], lasts[anchor + 1 :], sizes[anchor + 1 :], strict=True):
-        if first - now > max(2 * rhythm, near) or size + 2 < _LEAST_RATE * rate * (last - now):
+        needed = _LEAST_RATE * rate * (last - now) - 2
+        if first - now > max(2 * rhythm, near) or (size < needed and _between(cells, counts, now, last) < needed):
             break
         now = max(now, last)
     return max([now, *(last for last in lasts if last <= firsts[anchor] + near)])
+
+
+def _between(cells: Array, counts: Array, after: int, until: int) -> float:
+    """About how many sightings lie in a stretch. Shuffled batches give cells that overlap, each with a part of them."""
+    firsts, ends = cells[:, FIRST].astype(np.float64), cells[:, LAST] + 1.0
+    inside = np.minimum(ends, until + 1.0) - np.maximum(firsts, after + 1.0)
+    return float((counts * inside.clip(0) / (ends - firsts).clip(1)).sum())
 
 
 class Silence(NamedTuple):

@@ -287,7 +287,7 @@ class _Gaps:
         sample = np.sort(np.concatenate([piece[::stride, 1].copy() for piece in self._spill.read(buckets)]))
         step = max(len(sample) * _SLICE_ROWS // (2 * size), 1)
         low = self._start
-        for high in np.unique(np.append(sample[step::step], self._start + self._span)).tolist():
+        for high in np.unique(np.append(sample[step::step], INT64_MAX)).tolist():
             pieces = [p[(p[:, 1] >= low) & (p[:, 1] <= high)] for p in self._spill.read(buckets)]
             if any(map(len, pieces)):
                 yield pieces
