@@ -97,6 +97,11 @@ def test_no_mistake_costs_a_live_id_or_keeps_a_stale_one():
     assert len(sum((Schedule(seed).check() for seed in range(SCHEDULES)), Counter())) == 7
 
 
+@pytest.mark.parametrize("seed", [8, 43, 62])
+def test_strays_that_fall_due_in_a_stall_are_not_taken_for_traffic(seed):
+    assert Schedule(seed).check().keys() >= {"stray", "stall"}
+
+
 @pytest.mark.parametrize(
     ("module", "name", "fault"),
     [(clock, "witnessed", lambda cells, *_: int(cells.max())), (guards, "_check_loss", lambda *_: None)],

@@ -85,6 +85,11 @@ class RecentTraffic:
         kept &= ~ahead | (counts > 1e-3)
         self._cells, self._counts, self._now = self._cells[kept], counts[kept], None
 
+    def discount_strays(self) -> None:
+        """When their time comes, strays must not pass for traffic in a table that has stalled."""
+        if (now := self.now) is not None:
+            self._coverage = self._coverage[self._coverage[:, FIRST] <= now]
+
     def clamp(self, now: int) -> None:
         self._add_up()
         self._coverage = self._coverage.copy()

@@ -107,6 +107,7 @@ def evict(model: Model, operation: Evict) -> PartitionRound:
     if not repeated:
         model.unchanged = None
         model.traffic.forget()
+        model.traffic.discount_strays()
     return answer
 
 
