@@ -18,8 +18,9 @@ class Model(nn.Module):
 
     def forward(self, users, items):
         """Gradients are whole numbers, so that any number of ranks sums them alike."""
-        weights = (users % 5 - 2)[:, None].to(self.user.weight.device)
-        return (self.user(users) * weights).sum() + self.item(items).sum() - self.item(items[:, :1]).sum()
+        vectors = self.user(users)
+        weighted = vectors * (users % 5 - 2)[:, None].to(vectors.device)
+        return weighted.sum() + self.item(items).sum() - self.item(items[:, :1]).sum()
 
 
 def batch(step, samples=16):
