@@ -39,27 +39,43 @@ def write_new_rows(weight: Tensor, lines: Tensor, seed: int, fill: Init | None) 
     elif weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous():
         return _write_spread(weight.numpy(), lines.numpy(), _normal(shape, seed), step)
     else:
-        spread = weight[::step].float().abs().nan_to_num_(0, 0).median() * float(_SPREAD_PER_MEDIAN)
-        fresh = upload(torch.from_numpy(_normal(shape, seed)), weight.device) * spread
+        sizes = weight[::step].float().abs().flatten().nan_to_num_(0, 0).sort().values
+        fresh = _normal_on(weight.device, shape, seed) * sizes[(len(sizes) - 1) // 2]
     weight.index_copy_(0, lines, fresh.to(weight.dtype))
 
 
 def _normal(shape: tuple[int, int], seed: int) -> Array:
-    """Standard normal values. A few are a stretch of those drawn once, since drawing costs more than the lookup."""
-    if (size := shape[0] * shape[1]) > _DRAWN // 2:
-        return np.random.default_rng(seed).standard_normal(shape, np.float32)
-    start = seed % (_DRAWN - size)
-    return _drawn()[start : start + size].reshape(shape)
+    """Normal values whose median size is 1. A few are a stretch of those drawn once, since drawing is slow."""
+    if (stretch := _stretch(shape, seed)) is None:
+        return np.random.default_rng(seed).standard_normal(shape, np.float32) * _SPREAD_PER_MEDIAN
+    return _drawn()[stretch].reshape(shape)
+
+
+def _normal_on(device: torch.device, shape: tuple[int, int], seed: int) -> Tensor:
+    if device.type != "cuda" or (stretch := _stretch(shape, seed)) is None:
+        return upload(torch.from_numpy(_normal(shape, seed)), device)
+    return _drawn_for(torch.cuda.current_stream(device))[stretch].view(shape)
+
+
+def _stretch(shape: tuple[int, int], seed: int) -> slice | None:
+    size = shape[0] * shape[1]
+    return None if size > _DRAWN // 2 else slice(start := seed % (_DRAWN - size), start + size)
 
 
 @functools.cache
 def _drawn() -> Array:
-    return np.random.default_rng(0).standard_normal(_DRAWN, np.float32)
+    return np.random.default_rng(0).standard_normal(_DRAWN, np.float32) * _SPREAD_PER_MEDIAN
+
+
+@functools.cache
+def _drawn_for(stream: torch.cuda.Stream) -> Tensor:
+    """Each stream has a copy of its own, since another's may not have arrived yet."""
+    return upload(torch.from_numpy(_drawn()), stream.device)
 
 
 @kernel
 def _write_spread(weight: Any, lines: Any, normal: Any, step: int) -> None:
-    """The same as with tensors, in a fifth of the time. Sizes compare as their bits do, so it finds the median's."""
+    """The same as with tensors, in one call. Sizes compare as their bits do, so it finds the median's."""
     width = weight.shape[1]
     for line in lines[:AHEAD]:
         prefetch(weight, line * width)
@@ -74,7 +90,7 @@ def _write_spread(weight: Any, lines: Any, normal: Any, step: int) -> None:
         for at in range(_u(len(sizes))):
             below += sizes[at] < trial
         median |= (below <= (len(sizes) - 1) // 2) << bit
-    spread = np.int32(median).view(np.float32) * _SPREAD_PER_MEDIAN
+    spread = np.int32(median).view(np.float32)
     for at in range(len(lines)):
         prefetch(weight, lines[_u(min(at + AHEAD, len(lines) - 1))] * width)
         for column in range(_u(width)):
