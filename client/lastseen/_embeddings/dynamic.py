@@ -230,7 +230,7 @@ class Dynamic(nn.Module):
 
     @_disable_dynamo
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The places that have a row, their rows, and the places of padding. A device would have to be waited for."""
+        """The places that have a row, their rows, and the places of padding. On a GPU, a mask would wait."""
         flat, device = rows.view(-1), self.weight.device
         known, padding = (flat > NO_ROW).nonzero().view(-1), None
         if self.padding_idx is not None and self.default_value:

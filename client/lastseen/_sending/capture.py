@@ -124,8 +124,7 @@ class CapturedLookups:
         return {"keys": keys, "values": values, "offsets": np.cumsum([0, *map(len, ids)]), "timestamps": times}
 
     def batch(self, max_gap: int) -> Batch:
-        keys, values, offsets, times = self.fields().values()
-        return batch_of(keys, offsets, values, times, max_gap)
+        return batch_of(**self.fields(), max_gap=max_gap)
 
 
 Capture = CapturedBatch | CapturedLookups

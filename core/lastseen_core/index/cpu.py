@@ -153,7 +153,7 @@ class CpuIndex(Index):
 
     def _merge(self, given: _Sightings, *, insert: bool = True) -> Array:
         runs, rows, done = self._hashed(given.tables, given.offsets, given.ids), _padded(given.ids), 0
-        values: tuple[Any, Any, int, Any, Any] = given[3:]
+        values: tuple[Any, Any, int, Any, Any] = given.times, given.each, given.every, given.gains, given.half_lives
         if not insert:
             kernels.merge(*self._map(), 0, -1, _NONE, _NONE, *runs, *values, rows, 0)
             return rows[: len(given.ids)]

@@ -31,6 +31,8 @@ from lastseen_core.units import INT64_MAX, INT64_MIN
 ENTRIES = LANES - 1
 PADDING = 3 * AHEAD
 _FURTHER = -2
+_RING = 1 << (2 * AHEAD).bit_length()
+"""Room for the hashes that a rebuild has worked out ahead."""
 
 _ENTRY_BITS = (1 << ENTRIES) - 1
 _u = np.uint64  # an unsigned index spares Numba's test for negative ones
@@ -249,14 +251,14 @@ def _hash_row(seed: int, records: Any, row: int) -> Any:
 @kernel
 def rebuild(seed: int, buckets: Any, mask: int, records: Any) -> None:
     """Insert every live record into empty buckets."""
-    hashes = np.empty(128, np.int64)
+    hashes = np.empty(_RING, np.int64)
     for row in range(-2 * AHEAD, len(records)):
         later = row + 2 * AHEAD
         if later < len(records):
-            hashes[later & 127] = _hash_row(seed, records, later)
-            prefetch(buckets, home(buckets, hashes[later & 127]))
+            hashes[later & (_RING - 1)] = _hash_row(seed, records, later)
+            prefetch(buckets, home(buckets, hashes[later & (_RING - 1)]))
         if row >= 0 and records[_u(row), META]:
-            insert(buckets, mask, hashes[row & 127], row)
+            insert(buckets, mask, hashes[row & (_RING - 1)], row)
 
 
 @inline

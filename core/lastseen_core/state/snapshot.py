@@ -64,9 +64,9 @@ class _Bytes:
     def __init__(self, column: Array) -> None:
         self._least = column.min() if len(column) else column.dtype.type(0)
         far = np.flatnonzero((distances := column - self._least) > 255)
-        self._near, self._far, self._values = distances.astype(np.uint8), far, column[far]
-        if 8 * len(far) > len(column):
-            self._near, self._far, self._values = distances, far[:0].copy(), column[:0].copy()
+        few = 8 * len(far) <= len(column)  # or listing them would take more room than it saves
+        self._near, self._far = (distances.astype(np.uint8), far) if few else (distances, far[:0].copy())
+        self._values = column[self._far]
 
     def whole(self) -> Array:
         column: Array = np.add(self._near, self._least, dtype=self._values.dtype)
