@@ -11,7 +11,7 @@ TORCH := torch==2.13.0
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH:$(CURDIR)/.tools/bin"
 BENCH_TOOLS := redis-server g++ abseil
 # The demo reads no log, so it would leave the floors of DuckDB and pyarrow untried.
-FLOOR_TESTS := tests/floors.py tests/service/test_logs.py tests/service/test_advise.py
+FLOOR_TESTS := tests/floors.py tests/service/test_logs*.py tests/service/test_advise.py
 
 .PHONY: demo test lint floors bench
 .NOTPARALLEL:

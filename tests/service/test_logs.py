@@ -1,47 +1,22 @@
+"""The files of a log: their forms, columns and rows."""
+
 import gzip
 import json
 import random
-import re
-from datetime import UTC, date, datetime
 from decimal import Decimal
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from lastseen_core.errors import InvalidInput
 from lastseen_core.text_ids import text_id
 from lastseen_service.datasets import reader, source
 from lastseen_service.datasets.reader import Dataset
+from tests.service.logs import ROWS, T, read, sightings
 
-T = 1_700_000_000  # 2023-11-14 22:13:20 UTC
-ROWS = [(7, T), (8, T + 1), (7, T + 2)]
 CSV = f"item,note,ts\n7,a,{T}\n8,b,{T + 1}\n7,c,{T + 2}\n"
+
 BARE = CSV.partition("\n")[2]
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="log"):
-        path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
-        if isinstance(content, dict):
-            pq.write_table(pa.table(content), path)
-        elif isinstance(content, list):
-            path.write_text("".join(json.dumps(record) + "\n" for record in content))
-        else:
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
-def sightings(log):
-    return [pair for chunk in log.chunks() for pair in zip(chunk.ids.tolist(), chunk.times.tolist(), strict=True)]
-
-
-def read(path, item="item", time="ts", **options):
-    return sightings(Dataset([path], time=time, ids=[item], **options))
 
 
 def forms(text):
@@ -158,81 +133,6 @@ def test_late_ragged_row_neither_loses_nor_repeats_a_sighting(write, monkeypatch
     log = Dataset([write("item,note,ts\n" + "".join(lines))], time="ts", ids=["item"], skip_bad_rows=True)
     assert [i for chunk in log.chunks() for i in chunk.ids.tolist()] == [i for i in range(900_000) if i != 890_000]
     assert "line 890002" in log.skipped.first_bad_rows[0]
-
-
-@pytest.mark.parametrize(
-    ("cell", "options", "expected"),
-    [
-        (f"{T}.999999999999", {}, T),
-        (f"{T},5", {}, T),
-        ("1.7e9", {}, T),
-        ("-1.5", {}, -2),
-        (f"{T}123456789", {"unit": "ns"}, T * 10**9 + 123456789),
-        ("12", {"unit": "step"}, 12),
-        ("2023-11-14T22:13:20", {}, T),
-        ("2023-11-14 22:13:20.9+00:00", {}, T),
-        ("2023-11-15T03:43:20+0530", {}, T),
-        ("2023-11-14 17:13:20 -05:00", {}, T),
-        ("2023/11/14 22:13:20 UTC", {}, T),
-        ("2023-11-14T22:13Z", {}, T - 20),
-        ("2023-11-14", {}, T - 80_000),
-        ("1969-12-31T23:59:59.5Z", {}, -1),
-        ("2023-11-14T22:13:20,25Z", {"unit": "ms"}, T * 1000 + 250),
-        ("2023-11-14T23:13:20.123456789+01:00", {"unit": "ns"}, T * 10**9 + 123456789),
-        ("2023-11-14T22:13:20", {"unit": "ns"}, T * 10**9),
-        ("23111422", {"time_format": "%y%m%d%H"}, T - 800),
-        ("23111422", {"time_format": "epoch"}, 23111422),
-        ("14/11/2023 23:13 +01", {"time_format": "%d/%m/%Y %H:%M %z", "unit": "us"}, (T - 20) * 10**6),
-    ],
-)
-def test_times_are_read_exactly_and_rounded_down(write, cell, options, expected):
-    assert read(write(f"item;ts\n1;{cell}\n"), **options) == [(1, expected)]
-
-
-@pytest.mark.parametrize(
-    ("cell", "options", "cause"),
-    [
-        ("01/02/2024 10:30", {}, "ambiguous date.*'%d/%m/%Y %H:%M' or '%m/%d/%Y %H:%M'"),
-        ("14/11/2023 10:00 CET", {}, "correct it, or give its --time-format$"),
-        ("01-02-03", {}, "ambiguous date"),
-        (f"{T}000", {}, "looks like milliseconds.*--unit ms"),
-        (f"{T}", {"unit": "ms"}, "year 1970.*looks like seconds.*--unit s"),
-        (f"{T}000", {"unit": "ns"}, "--unit ms"),
-        ("14102100", {}, "--time-format '%y%m%d%H'"),
-        ("20231114", {}, "--time-format '%Y%m%d'"),
-        ("20231114221320", {"unit": "ms"}, "--time-format '%Y%m%d%H%M%S'"),
-        ("2023-11-14", {"unit": "step"}, "not a number of steps"),
-        ("2023-11-14", {"time_format": "%d.%m.%Y"}, "does not match --time-format"),
-        ("1", {"time_format": "%Q"}, "strptime codes"),
-        ("1", {"unit": "h"}, "s, ms, us, ns or step"),
-    ],
-)
-def test_doubtful_times_are_refused_with_the_remedy(write, cell, options, cause):
-    with pytest.raises(InvalidInput, match=cause):
-        read(write(f"item,ts\n1,{cell}\n"), **options)
-
-
-def test_times_counted_from_the_start_are_not_taken_for_another_unit(write):
-    assert read(write(f"item,ts\n1,5\n1,{T}\n"), unit="ms") == [(1, 5), (1, T)]
-
-
-@pytest.mark.parametrize(
-    ("times", "unit", "expected"),
-    [
-        (pa.array([T * 10**9 + 5], pa.timestamp("ns")), "ns", T * 10**9 + 5),
-        (pa.array([T * 10**9 + 5], pa.timestamp("ns", "UTC")), "ns", T * 10**9 + 5),
-        (pa.array([T * 1000 + 999], pa.timestamp("ms", "Asia/Tokyo")), "s", T),
-        (pa.array([datetime.fromtimestamp(T, UTC)]), "ns", T * 10**9),
-        ([date(2023, 11, 14)], "ms", (T - 80_000) * 1000),
-        ([T + 0.9], "s", T),
-        ([Decimal(f"{T}.9")], "s", T),
-        (pa.array([T], pa.uint64()), "s", T),
-        (pa.array([T], pa.int32()), "s", T),
-        (["2023-11-14T22:13:20Z"], "s", T),
-    ],
-)
-def test_parquet_times_of_every_type(write, times, unit, expected):
-    assert read(write({"item": [1], "ts": times}), unit=unit) == [(1, expected)]
 
 
 @pytest.mark.parametrize(
@@ -365,126 +265,6 @@ def test_chunks_do_not_depend_on_the_form_of_the_file(write, monkeypatch):
         assert [i for chunk in chunks for i in chunk.ids.tolist()] == [i for i in items if i]
         assert shares == sorted(shares)
         assert shares[-1] == 1
-
-
-@pytest.mark.parametrize(
-    ("cell", "suggested", "expected"),
-    [
-        ("11/14/2023 10:13:20 PM", "%m/%d/%Y %I:%M:%S %p", T),
-        ("11/14/2023 10:13:20\u202fPM", "%m/%d/%Y %I:%M:%S %p", T),
-        ("11/14/2023 10:13:20 p.m.", "%m/%d/%Y %I:%M:%S %p", T),
-        ("11/14/23 12:00 am", "%m/%d/%y %I:%M %p", T - 80_000),
-        ("14.11.2023 12:00PM", "%d.%m.%Y %I:%M%p", T - 36_800),
-        ("2023-11-14 10:13:20.25 PM", "%Y-%m-%d %I:%M:%S.%n %p", T),
-        ("Nov 14, 2023, 10 PM", "%b %d, %Y, %I %p", T - 800),
-        ("Tuesday, November 14, 2023 11:13:20 PM +01:00", "%A, %B %d, %Y %I:%M:%S %p %z", T),
-        ("14/Nov/2023:17:13:20 -0500", "%d/%b/%Y:%H:%M:%S %z", T),
-        ("Tue, 14 Nov 2023 22:13:20 GMT", "%a, %d %b %Y %H:%M:%S GMT", T),
-        ("14-11-2023", "%d-%m-%Y", T - 80_000),
-        ("45244.9259259259", "spreadsheet", T),
-        ("45244,9259259259", "spreadsheet", T),
-        ("45244", "spreadsheet", T - 80_000),
-    ],
-)
-def test_suggested_time_format_reads_the_right_time(write, cell, suggested, expected):
-    path = write(f"item;ts\n1;{cell}\n")
-    with pytest.raises(InvalidInput, match=f"give --time-format '{re.escape(suggested)}'(,|$)"):
-        read(path)
-    assert read(path, time_format=suggested) == [(1, expected)]
-
-
-@pytest.mark.parametrize("time_format", ["%m/%d/%Y %H:%M:%S PM", "%m/%d/%Y %I:%M:%S pm", "%m/%d/%Y %H:%M:%SPM"])
-def test_format_that_would_drop_pm_is_refused(write, time_format):
-    with pytest.raises(InvalidInput, match="%I and %p"):
-        read(write("item,ts\n1,11/14/2023 10:13:20 PM\n"), time_format=time_format)
-
-
-def test_spreadsheet_dates_are_told_from_seconds(write):
-    path = write({"item": [1, 2, 3], "ts": [45244.5, 0.0, 45245.0]})
-    with pytest.raises(InvalidInput, match=r"such as 45244\.5, look like spreadsheet dates"):
-        read(path)
-    assert read(path, time_format="spreadsheet", unit="ms")[0] == (1, (T - 36_800) * 1000)
-    assert read(path, time_format="epoch") == read(path, unit="step") == [(1, 45244), (2, 0), (3, 45245)]
-    assert read(write("item,ts\n1,5\n1,45244\n1,90000\n")) == [(1, 5), (1, 45244), (1, 90000)]
-
-
-def in_every_form(write, cells, times=None):
-    times = times or [str(T)] * len(cells)
-    yield write("item\tts\n" + "".join(map('"{}"\t{}\n'.format, (c.replace('"', '""') for c in cells), times)))
-    yield write([{"item": cell, "ts": time} for cell, time in zip(cells, times, strict=True)])
-    yield write({"item": cells, "ts": times})
-
-
-@pytest.mark.parametrize(
-    ("cells", "split", "texts"),
-    [
-        (["[1, 2]", "[]", "3", " [4,null]", "[ 5  6\n 7]", "{8,9}", "[[10], [11.0]]"], None, range(1, 12)),
-        (['["a,b", "\\u00e9"]', r"""['c', "d'e", 'f\'"', None]"""], None, ["a,b", "\xe9", "c", "d'e", "f'\""]),
-        (["[deleted]", "[1]", "[2023-11-14]"], None, ["[deleted]", 1, "[2023-11-14]"]),
-        (["N1 N2  N3", "", "N4 ", "[5, 6]"], " ", ["N1", "N2", "N3", "N4", 5, 6]),
-        (["a b|c", "7 | NULL|"], "|", ["a b", "c", 7]),
-        (["[a, b]", "[c]", "(1, 2)", "d,e"], ",", ["a", "b", "c", 1, 2, "d", "e"]),
-        (["1\t2"], r"\t", [1, 2]),
-        (["N1 N2", "[1, 2]"], "", ["N1 N2", "[1, 2]"]),
-    ],
-)
-def test_cells_may_hold_several_ids(write, cells, split, texts):
-    for path in in_every_form(write, cells):
-        assert read(path, split=split) == [(text_id(str(text)), T) for text in texts]
-
-
-@pytest.mark.parametrize(("cell", "split"), [("N1 N2 N3", " "), ("1|2", "|"), ("1, 2", ","), ("[N1-0, N2-1]", ",")])
-def test_cell_that_seems_to_hold_several_ids_is_refused(write, cell, split):
-    for path in in_every_form(write, ["7", cell]):
-        with pytest.raises(InvalidInput, match=re.escape(f"may be several ids; give --split '{split}'")):
-            read(path)
-        assert read(path, skip_bad_rows=True) == [(7, T)]
-
-
-def test_words_stay_one_id_with_a_note(write):
-    titles = ["Up", "Toy Story", "9 1/2", "Heat"]
-    log = Dataset([next(in_every_form(write, titles))], time="ts", ids=["item"])
-    assert sightings(log) == [(text_id(title), T) for title in titles]
-    assert "'Toy Story' in 'item' may be several ids; give --split ' '" in log.skipped.doubts[0]
-
-
-@pytest.mark.parametrize(
-    ("cells", "times", "split", "expected"),
-    [
-        (["7 8", "7"], [f"{T} {T + 1}", f"{T + 2}"], " ", ROWS),
-        (["[7, 8]", "[7]"], [f"[{T}, {T + 1}]", f"[{T + 2}]"], None, ROWS),
-        (["7 8", ""], ["2023-11-14 22:13:20", ""], " ", [(7, T), (8, T)]),
-    ],
-)
-def test_listed_times_pair_with_listed_ids(write, cells, times, split, expected):
-    for path in in_every_form(write, cells, times):
-        assert read(path, split=split) == expected
-
-
-def test_text_within_a_list_is_split_too(write):
-    path = write([{"events": [{"item": "7 8", "ts": T}, {"item": "7", "ts": T + 2}]}])
-    assert read(path, "events.item", "events.ts", split=" ") == [(7, T), (8, T), (7, T + 2)]
-
-
-@pytest.mark.parametrize(
-    ("cells", "nulls", "texts"),
-    [
-        (["7", "NaN", "n/a", r"\N", "NULL", "NA", "None", "#N/A", " <NA> ", "undefined"], [], ["7"]),
-        (["B00X4", "NA", "none", "null"], [], ["B00X4"]),
-        (["US", "NA", "Nan", "NULL", r"\N"], [], ["US", "NA", "Nan"]),
-        (["7", "0", "0.0", "?", "NaN"], ["0", "?"], ["7"]),
-        (["7", "NULL", "NA", "", "-1"], ["", "-1"], ["7", "NULL", "NA"]),
-    ],
-)
-def test_spellings_of_no_value_are_no_id(write, cells, nulls, texts):
-    for path in in_every_form(write, cells):
-        log = Dataset([path], time="ts", ids=["item"], nulls=nulls)
-        assert sightings(log) == [(text_id(text), T) for text in texts]
-        assert log.skipped.empty_ids["item"] == len(cells) - len(texts)
-
-
-def test_null_applies_to_typed_ids(write):
-    assert read(write({"item": [[7, -1], [-1]], "ts": [T, T], "file_index": [5, 5]}), nulls=["-1"]) == [(7, T)]
 
 
 @pytest.mark.parametrize("form", ["csv", "bare", "json", "parquet"])
